@@ -1,0 +1,22 @@
+//! What every part of rsccl agrees on. Nothing here does I/O or reads a clock.
+
+#![forbid(unsafe_code)]
+
+mod completion;
+mod dtype;
+mod error;
+mod op;
+mod roster;
+mod signature;
+mod store;
+mod symptom;
+mod validate;
+
+pub use completion::{Completion, Done, Interrupt, Outcome};
+pub use dtype::{DType, Factor, ReduceOp};
+pub use error::{Error, ErrorKind, Result};
+pub use op::{Buffer, Kind, Op, Parts, Rank};
+pub use roster::Roster;
+pub use signature::Signature;
+pub use store::Store;
+pub use symptom::{Lane, Supervisor, Symptom};

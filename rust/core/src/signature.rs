@@ -1,0 +1,84 @@
+//! What ranks compare to learn whether they made the same call.
+
+use crate::{DType, Kind, Op, Parts, Rank, ReduceOp};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// An operation without its addresses. Ranks that call a collective correctly get equal signatures.
+///
+/// The parts of a gather, scatter or all-to-all are known only to the two ranks that exchange them,
+/// so those have no `count` here and are checked pair by pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signature {
+    pub kind: Kind,
+    pub dtype: DType,
+    pub reduce: ReduceOp,
+    pub peer: Option<u32>,
+    pub tag: i32,
+    /// Elements on the larger side.
+    pub count: u64,
+    /// A digest of the parts' lengths where they are uneven, else zero.
+    pub splits: u64,
+}
+
+impl Signature {
+    #[inline]
+    pub fn of(op: &Op) -> Self {
+        let (count, splits) = match op.kind {
+            Kind::AllReduce | Kind::Reduce | Kind::Send => (op.input.count(), 0),
+            Kind::Broadcast | Kind::Recv => (op.output.count(), 0),
+            Kind::AllGather => (op.output.count(), digest(&op.output)),
+            Kind::ReduceScatter => (op.input.count(), digest(&op.input)),
+            Kind::Gather | Kind::Scatter | Kind::AllToAll | Kind::Barrier => (0, 0),
+        };
+        Self {
+            kind: op.kind,
+            dtype: op.dtype,
+            reduce: if op.kind.reduces() { op.reduce } else { ReduceOp::Sum },
+            peer: op.peer.map(|peer| peer as u32),
+            tag: op.tag,
+            count: count as u64,
+            splits,
+        }
+    }
+
+    pub fn peer(&self) -> Option<Rank> {
+        self.peer.map(|peer| peer as Rank)
+    }
+}
+
+fn digest(parts: &Parts) -> u64 {
+    const FNV_PRIME: u64 = 0x100_0000_01b3;
+    let buffers = parts.buffers();
+    if buffers.iter().all(|buffer| buffer.count == buffers[0].count) {
+        return 0;
+    }
+    buffers.iter().fold(1, |hash: u64, buffer| (hash ^ buffer.count as u64).wrapping_mul(FNV_PRIME))
+        | 1 << 63
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kind {
+            Kind::Barrier => return f.write_str("barrier()"),
+            Kind::Gather | Kind::Scatter | Kind::AllToAll => {
+                write!(f, "{}({}", self.kind, self.dtype)?;
+            }
+            _ => write!(f, "{}({} x {}", self.kind, self.count, self.dtype)?,
+        }
+        if self.splits != 0 {
+            write!(f, ", uneven parts #{:04x}", self.splits & 0xffff)?;
+        }
+        if self.kind.reduces() {
+            write!(f, ", {}", self.reduce)?;
+        }
+        match (self.kind, self.peer) {
+            (Kind::Send, Some(peer)) => write!(f, ", to rank {peer}, tag {}", self.tag)?,
+            (Kind::Recv, Some(peer)) => write!(f, ", from rank {peer}, tag {}", self.tag)?,
+            (Kind::Recv, None) => write!(f, ", from any rank, tag {}", self.tag)?,
+            (_, Some(root)) => write!(f, ", root {root}")?,
+            (_, None) => {}
+        }
+        f.write_str(")")
+    }
+}
