@@ -1,0 +1,81 @@
+"""What it takes to run several ranks on one machine, even one with fewer GPUs than ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+LOOPBACK = "127.0.0.1"
+MPS_CONTROL = "nvidia-cuda-mps-control"
+
+
+def gpu_count() -> int:
+    """The number of GPUs. It asks NVML, so the caller can still fork or start MPS afterwards."""
+    return torch.cuda.device_count()
+
+
+def serve_store() -> dist.TCPStore:
+    """A rendezvous store on a free loopback port, as torchrun's agent keeps for its ranks."""
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def rank_environment(rank: int, size: int, port: int) -> dict[str, str]:
+    """The variables that torchrun would give `rank`, for a store from `serve_store`."""
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(size),
+        "LOCAL_WORLD_SIZE": str(size),
+        "MASTER_ADDR": LOOPBACK,
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+    }
+
+
+def shared_gpu_environment(rank: int) -> dict[str, str]:
+    """The variables that let `rank` use a GPU that other ranks use too.
+
+    NCCL refuses two ranks on one GPU unless they seem to be on different hosts, so it is told
+    that they are, and talks over loopback. rsccl is told the truth.
+    """
+    host = socket.gethostname()
+    return {
+        "NCCL_HOSTID": f"{host}-rank{rank}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "RSCCL_HOST_ID": os.environ.get("RSCCL_HOST_ID", host),
+    }
+
+
+@contextlib.contextmanager
+def mps() -> Iterator[dict[str, str]]:
+    """Runs a private MPS daemon, and yields the variables that make a process its client.
+
+    Clients' kernels run side by side instead of in time slices. One client's crash can reach the
+    others, so fault tests do not belong under it.
+    """
+    if shutil.which(MPS_CONTROL) is None:
+        raise RuntimeError(f"MPS needs {MPS_CONTROL}, which is not on the PATH")
+    with tempfile.TemporaryDirectory(prefix="mps-", ignore_cleanup_errors=True) as folder:
+        client = {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
+        environment = {**os.environ, **client}
+        subprocess.run([MPS_CONTROL, "-d"], env=environment, check=True, timeout=30)
+        try:
+            yield client
+        finally:
+            subprocess.run([MPS_CONTROL], input=b"quit\n", env=environment, timeout=60)

@@ -1,0 +1,71 @@
+"""The fixtures that all tests share. docs/testing.md describes them."""
+
+import contextlib
+import functools
+
+import pytest
+
+from harness import Pools, Ranks
+from rsccl import _rig
+
+MPS_CLIENT = pytest.StashKey[dict]()
+gpu_count = functools.cache(_rig.gpu_count)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--mps", action="store_true", help="run pooled GPU ranks under MPS: much faster on one GPU"
+    )
+
+
+def pytest_configure(config):
+    client = {}
+    if hasattr(config, "workerinput"):
+        client = config.workerinput["mps"]
+    elif config.getoption("--mps"):
+        daemon = contextlib.ExitStack()
+        config.add_cleanup(daemon.close)
+        client = daemon.enter_context(_rig.mps())
+    config.stash[MPS_CLIENT] = client
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """pytest-xdist's workers share one daemon, since two would take turns on the GPU."""
+    node.workerinput["mps"] = node.config.stash[MPS_CLIENT]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and gpu_count() == 0:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def mps_client(pytestconfig):
+    """The variables that put a process under `--mps`'s daemon; empty without that option."""
+    return pytestconfig.stash[MPS_CLIENT]
+
+
+@pytest.fixture(scope="session")
+def ranks(mps_client):
+    """`ranks(size, device, backend)` gives running ranks that other tests use too."""
+    with contextlib.closing(Pools(mps_client)) as pools:
+        yield pools
+
+
+@pytest.fixture
+def launch():
+    """`launch(size, ...)` starts `Ranks` for this test alone, outside MPS, and kills them after."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*args, **kwargs):
+            started = Ranks(*args, **kwargs)
+            stack.callback(started.kill)
+            return started
+
+        yield start
