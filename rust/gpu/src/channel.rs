@@ -1,0 +1,231 @@
+//! One communicator, its stream, and the calls in flight on it.
+
+use crate::device::{Device, Pooled};
+use crate::flights::{Flight, Flights, Owner, Receipts};
+use crate::launch::{Launcher, Seat};
+use crate::platform::{Comm, Event, Stream};
+use crate::replay::Replays;
+use crate::transport::Shared;
+use crate::work::{Leg, Work};
+use parking_lot::{Mutex, RwLock};
+use rsccl_core::{Error, ErrorKind, Op, Rank, Result, Signature, Symptom};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::*};
+use std::time::{Duration, Instant};
+
+/// A call on its way to one channel.
+pub struct Request<'a> {
+    pub ops: &'a [Op],
+    pub scratch: usize,
+    /// The caller's stream, whose work so far comes first.
+    pub caller: Stream,
+    pub captured: bool,
+    pub timeout: Duration,
+    pub receipts: Receipts,
+}
+
+/// Sends and receives that wait for their communicator while their caller goes on.
+pub struct Deferred {
+    ops: Vec<Op>,
+    inputs_ready: Pooled<Event>,
+    work: Arc<Work>,
+    leg: usize,
+}
+
+pub enum Line {
+    Connecting(Vec<Deferred>),
+    Open(Comm),
+    Closed,
+}
+
+pub struct Channel {
+    pub group: Arc<Shared>,
+    pub seat: Seat,
+    /// The other rank, where the channel is a pair's.
+    pub peer: Option<Rank>,
+    pub stream: Pooled<Stream>,
+    /// Held during every call that needs the communicator to itself.
+    pub line: Mutex<Line>,
+    /// The communicator until it is freed, for the calls that may run beside another.
+    pub comm: RwLock<Option<Comm>>,
+    pub flights: Flights,
+    pub replays: Replays,
+    inputs_ready: Pooled<Event>,
+    launches: AtomicU64,
+}
+
+impl Channel {
+    pub fn new(group: Arc<Shared>, device: &'static Device, peer: Option<Rank>) -> Result<Self> {
+        let (rank, size) = match peer {
+            None => (group.rank, group.size),
+            Some(peer) => (usize::from(group.rank > peer), 1 + usize::from(group.rank != peer)),
+        };
+        Ok(Self {
+            seat: Seat { device, rank, size },
+            peer,
+            stream: device.stream(group.config.high_priority_stream)?,
+            line: Mutex::new(Line::Connecting(Vec::new())),
+            comm: RwLock::default(),
+            flights: Flights::default(),
+            replays: Replays::new(device)?,
+            inputs_ready: device.event(false)?,
+            launches: AtomicU64::default(),
+            group,
+        })
+    }
+
+    pub fn is_connecting(&self) -> bool {
+        self.launches() == 0 && matches!(*self.line.lock(), Line::Connecting(_))
+    }
+
+    /// How many calls were launched, captured ones among them.
+    pub fn launches(&self) -> u64 {
+        self.launches.load(Acquire)
+    }
+
+    /// Launches the request as leg `leg` of `work`, or on the caller's stream if it has no handle.
+    /// Only work on the channel's own stream may come while the channel is still connecting.
+    #[inline]
+    pub fn submit(&self, mut request: Request, work: Option<(&Arc<Work>, usize)>) -> Result<()> {
+        let device = self.seat.device;
+        let leg = work.map(|(work, leg)| &work.legs[leg]);
+        let stream = leg.map_or(request.caller, |leg| leg.stream);
+        let (end, owner) = match work {
+            Some((work, leg)) => (work.legs[leg].end.get(), Owner::Work(work.clone())),
+            None => {
+                let event = device.event(false)?;
+                (event.get(), Owner::Nobody { _event: event })
+            }
+        };
+        let (call, timeout) = (Signature::of(&request.ops[0]), request.timeout);
+        let receipts = std::mem::take(&mut request.receipts);
+        let flight = Flight { end, stream, owner, call, timeout, receipts };
+
+        let mut line = self.line.lock();
+        let comm = match (&mut *line, work) {
+            (Line::Open(comm), _) => *comm,
+            (Line::Connecting(backlog), Some((work, leg))) => {
+                let inputs_ready = device.event(false)?;
+                device.cuda.record(inputs_ready.get(), request.caller)?;
+                let (ops, work) = (request.ops.to_vec(), work.clone());
+                backlog.push(Deferred { ops, inputs_ready, work, leg });
+                self.flights.add(flight);
+                return Ok(());
+            }
+            _ => return Err(self.closed()),
+        };
+        if stream != request.caller {
+            device.cuda.record(self.inputs_ready.get(), request.caller)?;
+            device.cuda.wait(stream, self.inputs_ready.get())?;
+        }
+        let launcher = Launcher { seat: self.seat, comm, stream };
+        let launch = || launcher.launch(request.ops, request.scratch);
+        if request.captured {
+            flight.receipts.iter().for_each(|receipt| self.group.journal.end(*receipt));
+            return self.between_events(stream, end, leg, || {
+                self.replays.capture(stream, (call, timeout), launch)
+            });
+        }
+        self.flights.add(flight);
+        self.between_events(stream, end, leg, launch)?;
+        self.flights.note_launch();
+        Ok(())
+    }
+
+    /// Starts to use `comm`, with the calls that waited for it. Gives it back if it came too late.
+    pub fn open(&self, comm: Comm) -> Result<Option<Comm>> {
+        let mut line = self.line.lock();
+        let Line::Connecting(backlog) = &mut *line else {
+            return Ok(self.comm.write().take());
+        };
+        let backlog = std::mem::take(backlog);
+        *line = Line::Open(comm);
+        let stream = self.stream.get();
+        let launcher = Launcher { seat: self.seat, comm, stream };
+        for Deferred { ops, inputs_ready, work, leg } in backlog {
+            let leg = &work.legs[leg];
+            self.seat.device.cuda.wait(stream, inputs_ready.get())?;
+            self.between_events(stream, leg.end.get(), Some(leg), || launcher.launch(&ops, 0))?;
+            self.flights.note_launch();
+        }
+        Ok(None)
+    }
+
+    #[inline]
+    fn between_events(
+        &self,
+        stream: Stream,
+        end: Event,
+        leg: Option<&Leg>,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let cuda = self.seat.device.cuda;
+        if let Some(start) = leg.and_then(|leg| leg.start.as_ref()) {
+            cuda.record(start.get(), stream)?;
+        }
+        launch()?;
+        cuda.record(end, stream)?;
+        let launches = self.launches.load(Relaxed) + 1;
+        self.launches.store(launches, Release);
+        if let Some(leg) = leg {
+            leg.launch.store(launches, Release);
+        }
+        Ok(())
+    }
+
+    /// Lends the communicator to `use_comm` alone.
+    pub fn with_comm<T>(&self, use_comm: impl FnOnce(Comm) -> Result<T>) -> Result<T> {
+        let _entered = self.seat.device.enter()?;
+        match *self.line.lock() {
+            Line::Open(comm) => use_comm(comm),
+            _ => Err(self.closed()),
+        }
+    }
+
+    fn closed(&self) -> Error {
+        let destroyed = || Error::new(ErrorKind::Aborted, "the group was destroyed");
+        self.group.failure.get().cloned().unwrap_or_else(destroyed)
+    }
+
+    /// Ends the calls that the GPU has finished.
+    pub fn retire(&self) -> Result<()> {
+        if !self.flights.is_empty() {
+            let _entered = self.seat.device.enter()?;
+            self.land(self.flights.take_finished(self.seat.device.cuda)?);
+        }
+        Ok(())
+    }
+
+    pub fn land(&self, flights: Vec<Flight>) {
+        let succeeded = self.group.failure.get().is_none();
+        for flight in flights {
+            if succeeded {
+                flight.receipts.iter().for_each(|receipt| self.group.journal.end(*receipt));
+            }
+            if let Owner::Work(work) = flight.owner {
+                work.leg_ended();
+            }
+        }
+    }
+
+    /// Whether the GPU holds work of this channel that it has not finished.
+    pub fn is_busy(&self) -> bool {
+        self.flights.launched() > self.flights.removed() || self.replays.is_running()
+    }
+
+    /// The watchdog's look at the channel.
+    pub fn check(&self, now: Instant) -> Option<Symptom> {
+        if self.flights.is_empty() && !self.replays.is_running() {
+            return None;
+        }
+        let device = self.seat.device;
+        if let Err(error) = device.enter_in_background().and_then(|_entered| self.retire()) {
+            return Some(Symptom::Known(error));
+        }
+        // An idle communicator's errors come from peers that left, and harm nothing.
+        let nccl_error = || self.comm.read().and_then(|comm| device.nccl.async_error(comm));
+        (self.is_busy().then(nccl_error).flatten())
+            .or_else(|| self.flights.overdue(now))
+            .or_else(|| self.replays.overdue(now))
+    }
+}

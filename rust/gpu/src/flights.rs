@@ -1,0 +1,128 @@
+//! The calls of one channel that the GPU has not finished, oldest first.
+
+use crate::device::Pooled;
+use crate::platform::{Cuda, Event, Stream};
+use crate::work::Work;
+use parking_lot::Mutex;
+use rsccl_core::{Lane, Result, Signature, Symptom};
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::*};
+use std::time::{Duration, Instant};
+
+/// The journal's numbers for the operations of one call.
+pub type Receipts = SmallVec<[u64; 2]>;
+
+/// Who keeps a flight's event out of the pool.
+pub enum Owner {
+    Nobody { _event: Pooled<Event> },
+    Work(Arc<Work>),
+}
+
+pub struct Flight {
+    pub end: Event,
+    pub stream: Stream,
+    pub owner: Owner,
+    pub call: Signature,
+    pub timeout: Duration,
+    pub receipts: Receipts,
+}
+
+#[derive(Default)]
+struct Queue {
+    flights: VecDeque<Flight>,
+    removed: u64,
+    /// When the watchdog first saw the oldest flight at the front. Its timeout runs from then.
+    front_since: Option<Instant>,
+}
+
+/// A flight is added before it is launched, so that a launch that blocks times out too.
+#[derive(Default)]
+pub struct Flights {
+    queue: Mutex<Queue>,
+    launched: AtomicU64,
+    /// Keeps the front still while its events are queried, without holding up new calls.
+    removing: Mutex<()>,
+}
+
+impl Flights {
+    #[inline]
+    pub fn add(&self, flight: Flight) {
+        self.queue.lock().flights.push_back(flight);
+    }
+
+    /// The oldest flight that was not launched has been. One thread at a time calls this.
+    #[inline]
+    pub fn note_launch(&self) {
+        self.launched.store(self.launched.load(Relaxed) + 1, Release);
+    }
+
+    pub fn launched(&self) -> u64 {
+        self.launched.load(Acquire)
+    }
+
+    /// How many flights have ended.
+    pub fn removed(&self) -> u64 {
+        self.queue.lock().removed
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.queue.lock().flights.is_empty()
+    }
+
+    /// Whether a stream of the caller's waits for one of them.
+    pub fn any_promised(&self) -> bool {
+        self.queue.lock().flights.iter().any(|flight| match &flight.owner {
+            Owner::Nobody { .. } => true,
+            Owner::Work(work) => work.is_promised(),
+        })
+    }
+
+    /// Removes the flights at the front that the GPU has finished.
+    pub fn take_finished(&self, cuda: &dyn Cuda) -> Result<Vec<Flight>> {
+        let _removing = self.removing.lock();
+        let marks: Vec<_> = {
+            let queue = self.queue.lock();
+            let launched = self.launched().saturating_sub(queue.removed) as usize;
+            queue.flights.iter().take(launched).map(|flight| (flight.stream, flight.end)).collect()
+        };
+        let mut finished = 0;
+        // A stream finishes in order, so its newest event usually answers for thousands.
+        for run in marks.chunk_by(|a, b| a.0 == b.0) {
+            if !cuda.is_reached(run[run.len() - 1].1)? {
+                finished += run.partition_point(|(_, end)| cuda.is_reached(*end) == Ok(true));
+                break;
+            }
+            finished += run.len();
+        }
+        Ok(self.take(finished))
+    }
+
+    pub fn take_all(&self) -> Vec<Flight> {
+        let _removing = self.removing.lock();
+        self.take(usize::MAX)
+    }
+
+    fn take(&self, most: usize) -> Vec<Flight> {
+        let mut queue = self.queue.lock();
+        let count = most.min(queue.flights.len());
+        if count > 0 {
+            queue.removed += count as u64;
+            queue.front_since = None;
+        }
+        queue.flights.drain(..count).collect()
+    }
+
+    pub fn overdue(&self, now: Instant) -> Option<Symptom> {
+        let Queue { flights, front_since, .. } = &mut *self.queue.lock();
+        let front = flights.front()?;
+        let waited = now.saturating_duration_since(*front_since.get_or_insert(now));
+        (waited >= front.timeout).then(|| stalled(front.call, front.timeout))
+    }
+}
+
+pub fn stalled(call: Signature, after: Duration) -> Symptom {
+    let waiting_for = call.peer().filter(|_| call.kind.is_point_to_point()).into_iter().collect();
+    Symptom::Stalled { lane: Lane::Gpu, call, after, waiting_for }
+}

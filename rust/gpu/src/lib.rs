@@ -1,0 +1,24 @@
+//! Collectives on GPU memory. A group has one NCCL communicator and stream for its collectives,
+//! and one for each peer that it sends to or receives from.
+
+mod channel;
+mod connect;
+mod device;
+mod emulate;
+mod flights;
+mod launch;
+mod memory;
+mod pace;
+mod platform;
+mod replay;
+mod teardown;
+#[cfg(test)]
+mod tests;
+mod transport;
+mod work;
+
+pub use memory::{allocate, free};
+pub use platform::{NcclConfig, Stream, compile_kernels, nccl_version};
+pub use teardown::finish_teardowns;
+pub use transport::{Call, Config, Journal, Mode, Transport};
+pub use work::Work;

@@ -1,0 +1,208 @@
+//! The real CUDA driver.
+
+use super::{Cuda, Event, Reduction, Stream, compile_kernels, missing};
+use cudarc::driver::DriverError;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use rsccl_core::{Error, Result};
+use std::any::Any;
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+
+/// Calls a driver function and names it in the error.
+macro_rules! call {
+    ($function:ident($($arg:expr),* $(,)?)) => {
+        // SAFETY: out-parameters point to live locals, handles came from this driver and are never
+        // destroyed, and whoever submits an operation vouches for its device addresses.
+        check(unsafe { sys::$function($($arg),*) }, stringify!($function))
+    };
+}
+
+#[inline]
+fn check(status: CUresult, function: &str) -> Result<()> {
+    match status {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        _ => Err(Error::system(function, format_args!("{:?}", DriverError(status)))),
+    }
+}
+
+/// A device's primary context, which is also the one that torch uses.
+pub struct Driver {
+    context: usize,
+    capability: i32,
+    reduce_kernel: OnceLock<Result<usize>>,
+}
+
+impl Driver {
+    pub fn open(ordinal: i32) -> Result<Self> {
+        // SAFETY: loading the driver library has no preconditions.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(missing("the NVIDIA driver", "libcuda.so.1 was not found"));
+        }
+        let (mut device, mut context, mut major, mut minor) = (0, null_mut(), 0, 0);
+        call!(cuInit(0))?;
+        call!(cuDeviceGet(&mut device, ordinal))?;
+        call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        for (value, attribute) in [
+            (&mut major, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+            (&mut minor, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+        ] {
+            call!(cuDeviceGetAttribute(value, attribute, device))?;
+        }
+        let capability = major * 10 + minor;
+        Ok(Self { context: context as usize, capability, reduce_kernel: OnceLock::new() })
+    }
+
+    fn load_reduce_kernel(&self) -> Result<usize> {
+        let image = compile_kernels(self.capability)?;
+        let (mut module, mut function) = (null_mut(), null_mut());
+        // Loading is no stream work, so it is harmless in the middle of a capture.
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        call!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
+        let loaded = call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))
+            .and_then(|()| call!(cuModuleGetFunction(&mut function, module, c"reduce".as_ptr())));
+        call!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
+        loaded.map(|()| function as usize)
+    }
+}
+
+impl Cuda for Driver {
+    fn enter(&self) -> Result<bool> {
+        let mut current = null_mut();
+        call!(cuCtxGetCurrent(&mut current))?;
+        let differs = current as usize != self.context;
+        if differs {
+            call!(cuCtxPushCurrent_v2(self.context as _))?;
+        }
+        Ok(differs)
+    }
+
+    fn leave(&self) {
+        // This fails only once the driver is shutting down.
+        let _ = call!(cuCtxPopCurrent_v2(&mut null_mut()));
+    }
+
+    fn ignore_captures(&self) {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let _ = call!(cuThreadExchangeStreamCaptureMode(&mut mode));
+    }
+
+    fn reduces_fp8(&self) -> bool {
+        self.capability >= 90
+    }
+
+    fn create_stream(&self, high_priority: bool) -> Result<Stream> {
+        let (mut stream, mut lowest, mut highest) = (null_mut(), 0, 0);
+        call!(cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let priority = if high_priority { highest } else { lowest };
+        call!(cuStreamCreateWithPriority(&mut stream, flags, priority))?;
+        Ok(Stream(stream as usize))
+    }
+
+    fn create_event(&self, timed: bool) -> Result<Event> {
+        let mut event = null_mut();
+        let flags = if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
+        call!(cuEventCreate(&mut event, flags))?;
+        Ok(Event(event as usize))
+    }
+
+    fn record(&self, event: Event, stream: Stream) -> Result<()> {
+        call!(cuEventRecord(event.0 as _, stream.0 as _))
+    }
+
+    fn wait(&self, stream: Stream, event: Event) -> Result<()> {
+        call!(cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+    }
+
+    fn is_reached(&self, event: Event) -> Result<bool> {
+        // SAFETY: the event came from this driver and is never destroyed.
+        match unsafe { sys::cuEventQuery(event.0 as _) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check(status, "cuEventQuery").map(|()| true),
+        }
+    }
+
+    fn milliseconds_between(&self, start: Event, end: Event) -> Result<f32> {
+        let mut elapsed = 0.0;
+        call!(cuEventElapsedTime(&mut elapsed, start.0 as _, end.0 as _))?;
+        Ok(elapsed)
+    }
+
+    fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        const NONE: sys::CUstreamCaptureStatus =
+            sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // The default stream cannot capture.
+        if stream.0 == 0 {
+            return Ok(false);
+        }
+        let mut status = NONE;
+        call!(cuStreamIsCapturing(stream.0 as _, &mut status))?;
+        Ok(status != NONE)
+    }
+
+    fn tie_to_graph(&self, stream: Stream, token: Box<dyn Any + Send>) -> Result<()> {
+        unsafe extern "C" fn release(token: *mut c_void) {
+            // SAFETY: this is the box leaked below, and the driver calls back once.
+            drop(unsafe { Box::from_raw(token.cast::<Box<dyn Any + Send>>()) });
+        }
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut graph, mut object) = (null_mut(), null_mut());
+        call!(cuStreamGetCaptureInfo_v2(
+            stream.0 as _,
+            &mut status,
+            null_mut(),
+            &mut graph,
+            null_mut(),
+            null_mut()
+        ))?;
+        let token = Box::into_raw(Box::new(token)).cast();
+        let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        call!(cuUserObjectCreate(&mut object, token, Some(release), 1, no_sync))?;
+        let hand_over = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+        call!(cuGraphRetainUserObject(graph, object, 1, hand_over))
+    }
+
+    fn shared_words(&self) -> Result<&'static [AtomicU32]> {
+        const WORDS: usize = 1024;
+        let mut page = null_mut();
+        call!(cuMemHostAlloc(&mut page, WORDS * 4, sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
+        // SAFETY: the allocation is page-aligned, of this length, and never freed.
+        unsafe {
+            page.cast::<u32>().write_bytes(0, WORDS);
+            Ok(std::slice::from_raw_parts(page.cast(), WORDS))
+        }
+    }
+
+    fn write_word(&self, stream: Stream, addr: usize, value: u32) -> Result<()> {
+        call!(cuStreamWriteValue32_v2(stream.0 as _, addr as _, value, 0))
+    }
+
+    fn copy(&self, stream: Stream, from: usize, to: usize, bytes: usize) -> Result<()> {
+        if bytes == 0 || from == to {
+            return Ok(());
+        }
+        call!(cuMemcpyDtoDAsync_v2(to as _, from as _, bytes, stream.0 as _))
+    }
+
+    fn reduce(&self, stream: Stream, mut reduction: Reduction) -> Result<()> {
+        const THREADS: usize = 256;
+        let kernel = self.reduce_kernel.get_or_init(|| self.load_reduce_kernel()).clone()?;
+        let blocks = reduction.count.div_ceil(THREADS).min(4096) as u32;
+        let mut arguments = [(&raw mut reduction).cast::<c_void>()];
+        call!(cuLaunchKernel(
+            kernel as _,
+            blocks,
+            1,
+            1,
+            THREADS as u32,
+            1,
+            1,
+            0,
+            stream.0 as _,
+            arguments.as_mut_ptr(),
+            null_mut()
+        ))
+    }
+}

@@ -1,0 +1,359 @@
+//! A group's GPU side: finds or makes the channel for each call, and ends them all together.
+
+use crate::channel::{Channel, Request};
+use crate::device::Device;
+use crate::flights::{Receipts, stalled};
+use crate::pace::{poll_for, poll_until};
+use crate::platform::{NcclConfig, Stream};
+use crate::teardown::{self, Ending};
+use crate::work::{Leg, Work};
+use crate::{connect, memory};
+use parking_lot::Mutex;
+use rsccl_core::{
+    Error, ErrorKind, Interrupt, Kind, Op, Rank, Result, Roster, Signature, Store, Supervisor,
+    Symptom,
+};
+use smallvec::{SmallVec, smallvec};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+/// How long aborted kernels get to leave the GPU, and NCCL to free a communicator.
+const TEARDOWN_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    pub high_priority_stream: bool,
+    pub nccl: NcclConfig,
+}
+
+/// Is told when each operation begins, and when it ends well.
+pub trait Journal: Supervisor {
+    fn begin(&self, op: &Op, timeout: Duration) -> u64;
+    fn end(&self, receipt: u64);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// In order on the caller's stream, with no handle.
+    Inline,
+    /// The same, with a handle.
+    InlineWithWork,
+    /// On the group's own stream, after what the caller's stream holds now.
+    Async,
+}
+
+/// How to run a batch of operations.
+pub struct Call<'a> {
+    pub device: i32,
+    pub stream: Stream,
+    pub mode: Mode,
+    pub timed: bool,
+    pub timeout: Duration,
+    /// Gives that many bytes on the device, which live as long as the operations' own buffers.
+    pub scratch: &'a dyn Fn(usize) -> Result<usize>,
+    pub interrupt: Interrupt<'a>,
+}
+
+/// What a group's channels have in common.
+pub(crate) struct Shared {
+    pub id: u128,
+    pub rank: Rank,
+    pub size: usize,
+    pub config: Config,
+    pub store: Arc<dyn Store>,
+    pub journal: Arc<dyn Journal>,
+    pub failure: OnceLock<Error>,
+}
+
+impl Shared {
+    /// Fails the group, because this rank cannot do what its peers expect of it.
+    #[cold]
+    pub fn report(&self, error: Error) -> Error {
+        self.journal.diagnose(match error.kind {
+            ErrorKind::PeerLost => Symptom::LinkLost { peer: None, detail: error.message },
+            _ => Symptom::Known(error),
+        })
+    }
+}
+
+type OpenDevice = Box<dyn Fn(i32) -> Result<&'static Device> + Send + Sync>;
+
+/// Makes no CUDA call until it is first given a device.
+pub struct Transport {
+    group: Arc<Shared>,
+    channels: Mutex<Vec<Arc<Channel>>>,
+    pub(crate) open_device: OpenDevice,
+}
+
+impl Transport {
+    pub fn new(
+        roster: &Roster,
+        config: Config,
+        store: Arc<dyn Store>,
+        journal: Arc<dyn Journal>,
+    ) -> Self {
+        let (id, rank, size) = (roster.id, roster.rank, roster.size());
+        let group = Shared { id, rank, size, config, store, journal, failure: OnceLock::new() };
+        Self { group: group.into(), channels: Mutex::default(), open_device: Box::new(Device::open) }
+    }
+
+    /// Enqueues validated operations, at least one.
+    ///
+    /// # Safety
+    /// The buffers are on `call.device`, and stay valid until the GPU has finished with them.
+    #[inline]
+    pub unsafe fn submit(&self, ops: &[Op], call: &Call) -> Result<Option<Arc<Work>>> {
+        if ops.iter().any(|op| op.kind.is_point_to_point()) {
+            return self.submit_by_peer(ops, call);
+        }
+        self.dispatch(&[(self.channel(call.device, None)?, ops)], call)
+    }
+
+    fn submit_by_peer(&self, ops: &[Op], call: &Call) -> Result<Option<Arc<Work>>> {
+        if ops.iter().any(|op| op.kind == Kind::Recv && op.peer.is_none()) {
+            return Err(Error::unsupported("recv: a CUDA tensor needs a source rank"));
+        }
+        let pair = |op: &Op| op.peer.filter(|_| op.kind.is_point_to_point());
+        // All ranks launch their pairs in one order, so that none can hold up another in a circle.
+        let mut ops = ops.to_vec();
+        ops.sort_by_key(pair);
+        let shares = ops.chunk_by(|a, b| pair(a) == pair(b));
+        let shares = shares.map(|ops| Ok((self.channel(call.device, pair(&ops[0]))?, ops)));
+        let shares = shares.collect::<Result<Vec<_>>>()?;
+        let work = self.dispatch(&shares, &Call { mode: Mode::Async, ..*call })?;
+        if let Some(work) = work.as_ref().filter(|_| call.mode != Mode::Async) {
+            work.order_before(call.stream, call.interrupt)?;
+        }
+        Ok(work)
+    }
+
+    /// Launches each share on its channel. Only the first can hold collectives.
+    #[inline]
+    fn dispatch(
+        &self,
+        shares: &[(Arc<Channel>, &[Op])],
+        call: &Call,
+    ) -> Result<Option<Arc<Work>>> {
+        let (first, first_ops) = &shares[0];
+        let device = first.seat.device;
+        let scratch = match first.seat.scratch_bytes(first_ops) {
+            0 => 0,
+            bytes => (call.scratch)(bytes)?,
+        };
+        let _entered = device.enter()?;
+        let captured = device.cuda.is_capturing(call.stream)?;
+        let work = match call.mode {
+            Mode::Inline => None,
+            _ => Some(new_work(shares, call, captured)?),
+        };
+        for (leg, (channel, ops)) in shares.iter().enumerate() {
+            let begin = |op| self.group.journal.begin(op, call.timeout);
+            let receipts: Receipts = ops.iter().map(begin).collect();
+            if channel.peer.is_none() || captured {
+                self.await_connection(channel, &ops[0], call.timeout, call.interrupt)?;
+            }
+            let (caller, timeout) = (call.stream, call.timeout);
+            let request = Request { ops, scratch, caller, captured, timeout, receipts };
+            let submitted = channel.submit(request, work.as_ref().map(|work| (work, leg)));
+            submitted.map_err(|error| self.group.report(error))?;
+        }
+        Ok(work)
+    }
+
+    #[inline]
+    fn channel(&self, device: i32, peer: Option<Rank>) -> Result<Arc<Channel>> {
+        let mut channels = self.channels.lock();
+        match channels.iter().find(|c| c.peer == peer && c.seat.device.ordinal == device) {
+            Some(channel) => Ok(channel.clone()),
+            None => self.add_channel(&mut channels, device, peer),
+        }
+    }
+
+    #[cold]
+    fn add_channel(
+        &self,
+        channels: &mut Vec<Arc<Channel>>,
+        device: i32,
+        peer: Option<Rank>,
+    ) -> Result<Arc<Channel>> {
+        if let Some(failure) = self.group.failure.get() {
+            return Err(failure.clone());
+        }
+        let device = (self.open_device)(device)?;
+        let _entered = device.enter()?;
+        let channel = Arc::new(Channel::new(self.group.clone(), device, peer)?);
+        // Ranks number their devices differently, but take them up in the same order.
+        let turn = channels.iter().filter(|channel| channel.peer == peer).count();
+        let Shared { id, rank, .. } = *self.group;
+        let members = peer.map_or("all".into(), |p| format!("{}-{}", p.min(rank), p.max(rank)));
+        connect::spawn(channel.clone(), format!("{id:x}/nccl/{members}/{turn}"))?;
+        channels.push(channel.clone());
+        Ok(channel)
+    }
+
+    #[inline]
+    fn await_connection(
+        &self,
+        channel: &Channel,
+        op: &Op,
+        timeout: Duration,
+        interrupt: Interrupt,
+    ) -> Result<()> {
+        let is_over = || !channel.is_connecting() || self.group.failure.get().is_some();
+        if !poll_until(timeout, interrupt, is_over).map_err(|error| self.group.report(error))? {
+            return Err(self.group.journal.diagnose(stalled(Signature::of(op), timeout)));
+        }
+        self.group.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    fn connected(&self, device: i32, timeout: Duration, stop: Interrupt) -> Result<Arc<Channel>> {
+        let channel = self.channel(device, None)?;
+        self.await_connection(&channel, &Op::barrier(), timeout, stop)?;
+        Ok(channel)
+    }
+
+    /// The `ncclComm_t` of the collectives on `device`. All ranks call this together if there is
+    /// none yet.
+    pub fn connect(&self, device: i32, timeout: Duration, interrupt: Interrupt) -> Result<usize> {
+        self.connected(device, timeout, interrupt)?.with_comm(|comm| Ok(comm.0))
+    }
+
+    /// Lets NCCL use `range` of `device`'s memory directly, until it is deregistered or freed.
+    pub fn register(
+        &self,
+        device: i32,
+        range: std::ops::Range<usize>,
+        symmetric: bool,
+        timeout: Duration,
+        interrupt: Interrupt,
+    ) -> Result<()> {
+        let channel = self.connected(device, timeout, interrupt)?;
+        memory::register(&channel, range.start, range.len(), symmetric)
+    }
+
+    pub fn deregister(&self, addr: usize) -> Result<()> {
+        self.channels().iter().try_for_each(|channel| memory::deregister(addr, Some(channel)))
+    }
+
+    /// Copies between two places on `device`, in order on `stream`.
+    ///
+    /// # Safety
+    /// Both ranges stay valid until the GPU has made the copy.
+    pub unsafe fn copy(&self, call: &Call, from: usize, to: usize, bytes: usize) -> Result<()> {
+        let device = (self.open_device)(call.device)?;
+        let _entered = device.enter()?;
+        device.cuda.copy(call.stream, from, to, bytes)
+    }
+
+    /// The device that the group first used.
+    pub fn device(&self) -> Option<i32> {
+        self.channels.lock().first().map(|channel| channel.seat.device.ordinal)
+    }
+
+    fn channels(&self) -> Vec<Arc<Channel>> {
+        self.channels.lock().clone()
+    }
+
+    /// Blocks until the GPU has finished the collectives so far, and what `call.stream` holds.
+    pub fn drain(&self, call: &Call) -> Result<()> {
+        let device = (self.open_device)(call.device)?;
+        let _entered = device.enter()?;
+        let event = device.event(false)?;
+        device.cuda.record(event.get(), call.stream)?;
+        let collectives = self.channels().into_iter().filter(|channel| channel.peer.is_none());
+        let goals: Vec<_> = collectives.map(|c| (c.flights.launched(), c)).collect();
+        // No limit is needed: the watchdog fails the group if one of its calls overruns.
+        poll_until(Duration::MAX, call.interrupt, || {
+            self.group.failure.get().is_some()
+                || goals.iter().all(|(goal, c)| c.retire().is_ok() && c.flights.removed() >= *goal)
+                    && device.cuda.is_reached(event.get()) != Ok(false)
+        })?;
+        self.group.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// The watchdog's look at the group. It also ends the work that nobody polls.
+    pub fn check(&self, now: Instant) -> Option<Symptom> {
+        let channels = self.channels();
+        let symptom = channels.iter().find_map(|channel| channel.check(now));
+        symptom.filter(|_| self.group.failure.get().is_none())
+    }
+
+    /// Waits for the work in flight: for as long as it takes where `patient` and a stream of the
+    /// caller's relies on it, else for `grace`. Says whether all of it finished.
+    pub fn settle(&self, grace: Duration, patient: bool, interrupt: Interrupt) -> bool {
+        let channels = self.channels();
+        let has_failed = || self.group.failure.get().is_some();
+        let all = |is_done: &dyn Fn(&Channel) -> bool| {
+            has_failed() || channels.iter().all(|c| c.retire().is_err() || is_done(c))
+        };
+        let is_idle = |channel: &Channel| channel.flights.is_empty();
+        let kept_promises = || !patient || all(&|channel| !channel.flights.any_promised());
+        poll_until(Duration::MAX, interrupt, kept_promises).is_ok()
+            && poll_for(grace, || all(&is_idle))
+            && channels.iter().all(|channel| is_idle(channel))
+    }
+
+    /// Frees the communicators of a group that has [settled](Self::settle). Those that a CUDA graph
+    /// captured go when the graph does.
+    pub fn destroy(&self) {
+        let mut threads = Vec::new();
+        for channel in std::mem::take(&mut *self.channels.lock()) {
+            let thread = teardown::spawn(&channel, Ending::Destroy);
+            threads.extend(thread.filter(|_| !channel.replays.any_graph_lives()));
+        }
+        teardown::wait_for(&threads, TEARDOWN_LIMIT);
+    }
+
+    /// Refuses calls from now on. Says whether the GPU holds unfinished work, whose results
+    /// [`Self::abort`] would leave undefined.
+    pub fn fail(&self, error: &Error) -> bool {
+        let retire = || {
+            for channel in self.channels() {
+                let entered = channel.seat.device.enter_in_background();
+                let _ = entered.and_then(|_entered| channel.retire());
+            }
+        };
+        // What has finished by now is good, unless the ranks disagreed about it.
+        if error.kind != ErrorKind::Mismatch {
+            retire();
+        }
+        self.group.failure.get_or_init(|| error.clone());
+        retire();
+        self.channels().iter().any(|channel| channel.is_busy())
+    }
+
+    /// Stops a [failed](Self::fail) group's kernels, then gives its work the error.
+    pub fn abort(&self) {
+        let channels = self.channels();
+        let spawn = |channel| teardown::spawn(channel, Ending::Abort);
+        // Nobody waits for the threads: NCCL frees only once the caller's graphs are gone.
+        drop(channels.iter().map(spawn).collect::<Vec<_>>());
+        poll_for(TEARDOWN_LIMIT, || channels.iter().all(|c| c.retire().is_err() || !c.is_busy()));
+        self.abandon();
+    }
+
+    /// Gives a [failed](Self::fail) group's work the error, whatever its kernels are doing.
+    pub fn abandon(&self) {
+        for channel in self.channels() {
+            channel.land(channel.flights.take_all());
+        }
+    }
+}
+
+#[inline]
+fn new_work(shares: &[(Arc<Channel>, &[Op])], call: &Call, captured: bool) -> Result<Arc<Work>> {
+    let is_inline = call.mode != Mode::Async;
+    let timed = call.timed && !captured;
+    let mut legs: SmallVec<_> = smallvec![];
+    for (channel, _) in shares {
+        let device = channel.seat.device;
+        legs.push(Leg {
+            channel: channel.clone(),
+            stream: if is_inline { call.stream } else { channel.stream.get() },
+            start: timed.then(|| device.event(true)).transpose()?,
+            end: device.event(timed)?,
+            launch: 0.into(),
+        });
+    }
+    Ok(Arc::new(Work::new(legs, captured, is_inline)))
+}

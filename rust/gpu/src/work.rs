@@ -1,0 +1,136 @@
+//! The handle of an asynchronous call.
+
+use crate::channel::Channel;
+use crate::device::Pooled;
+use crate::pace::poll_until;
+use crate::platform::{Event, Stream};
+use rsccl_core::{Completion, Done, Error, Interrupt, Outcome, Result};
+use smallvec::SmallVec;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
+use std::time::Duration;
+
+/// The share of a call that runs on one channel. Only a batch of sends and receives has several.
+pub(crate) struct Leg {
+    pub channel: Arc<Channel>,
+    pub stream: Stream,
+    pub start: Option<Pooled<Event>>,
+    pub end: Pooled<Event>,
+    /// How many launches the channel had made with this one; zero until then.
+    pub launch: AtomicU64,
+}
+
+impl Leg {
+    fn is_launched(&self) -> bool {
+        self.launch.load(Acquire) > 0
+    }
+}
+
+pub struct Work {
+    pub(crate) legs: SmallVec<[Leg; 1]>,
+    legs_left: AtomicUsize,
+    /// The work is part of a CUDA graph, so it counts as finished although it has not run.
+    captured: bool,
+    /// A stream of the caller's is set to read the results.
+    promised: AtomicBool,
+    completion: Completion,
+}
+
+impl Work {
+    pub(crate) fn new(legs: SmallVec<[Leg; 1]>, captured: bool, promised: bool) -> Self {
+        let completion = Completion::default();
+        if captured {
+            completion.finish(Ok(Done::default()));
+        }
+        let (legs_left, promised) = (legs.len().into(), promised.into());
+        Self { legs, legs_left, captured, promised, completion }
+    }
+
+    pub fn completion(&self) -> &Completion {
+        &self.completion
+    }
+
+    /// Asks the GPU, without waiting for the watchdog to do so.
+    pub fn poll(&self) -> Option<&Outcome> {
+        let is_reached = |leg: &Leg| {
+            let device = leg.channel.seat.device;
+            let query = || device.enter().and_then(|_entered| device.cuda.is_reached(leg.end.get()));
+            leg.is_launched() && query() == Ok(true)
+        };
+        if self.completion.outcome().is_none() && self.legs.iter().all(is_reached) {
+            self.settle();
+        }
+        self.completion.outcome()
+    }
+
+    /// Blocks this thread until the work finishes, for at most `limit`.
+    pub fn wait(&self, limit: Duration, interrupt: Interrupt) -> Result<Option<&Outcome>> {
+        poll_until(limit, interrupt, || self.poll().is_some())?;
+        Ok(self.completion.outcome())
+    }
+
+    /// Makes `stream` wait for the work. This thread waits only for a communicator that is still
+    /// connecting, or for failed work to let go of its buffers.
+    #[inline]
+    pub fn order_before(&self, stream: Stream, interrupt: Interrupt) -> Result<()> {
+        let is_sound = || self.failure().is_none() && self.is_launched();
+        poll_until(Duration::MAX, interrupt, || is_sound() || self.completion.outcome().is_some())?;
+        match self.completion.outcome() {
+            Some(outcome) if !self.captured => return outcome.clone().map(drop),
+            _ => self.promised.store(true, Relaxed),
+        }
+        let device = self.legs[0].channel.seat.device;
+        let _entered = device.enter()?;
+        let mut elsewhere = self.legs.iter().filter(|leg| leg.stream != stream);
+        elsewhere.try_for_each(|leg| device.cuda.wait(stream, leg.end.get()))
+    }
+
+    /// The stream that runs the work, if nothing else is queued behind the work there.
+    pub fn own_stream(&self) -> Option<Stream> {
+        match &self.legs[..] {
+            [leg] if leg.launch.load(Acquire) == leg.channel.launches() => Some(leg.stream),
+            _ => None,
+        }
+    }
+
+    /// The streams that run the work, once it is on all of them.
+    pub fn streams(&self) -> Option<impl Iterator<Item = Stream>> {
+        self.is_launched().then(|| self.legs.iter().map(|leg| leg.stream))
+    }
+
+    /// The time on the GPU of finished work that was submitted with timing on.
+    pub fn duration(&self) -> Option<Duration> {
+        self.poll().filter(|outcome| outcome.is_ok() && !self.captured)?;
+        let device = self.legs[0].channel.seat.device;
+        let _entered = device.enter().ok()?;
+        self.legs.iter().try_fold(Duration::ZERO, |longest, leg| {
+            let start = leg.start.as_ref()?.get();
+            let elapsed = device.cuda.milliseconds_between(start, leg.end.get()).ok()?;
+            Some(longest.max(Duration::from_secs_f32(elapsed.max(0.0) / 1e3)))
+        })
+    }
+
+    pub(crate) fn is_promised(&self) -> bool {
+        self.promised.load(Relaxed)
+    }
+
+    /// The GPU is done with one leg, whether it ran or was aborted.
+    pub(crate) fn leg_ended(&self) {
+        if self.legs_left.fetch_sub(1, AcqRel) == 1 {
+            self.settle();
+        }
+    }
+
+    /// An aborted kernel ends like any other, so the failure is read after the events were.
+    fn settle(&self) {
+        self.completion.finish(self.failure().map_or(Ok(Done::default()), |e| Err(e.clone())));
+    }
+
+    fn failure(&self) -> Option<&Error> {
+        self.legs[0].channel.group.failure.get()
+    }
+
+    fn is_launched(&self) -> bool {
+        self.legs.iter().all(Leg::is_launched)
+    }
+}
