@@ -24,6 +24,12 @@ pub enum Symptom {
 }
 
 impl Symptom {
+    /// A stall of which nothing is known but the call.
+    pub fn stalled(lane: Lane, call: Signature, after: Duration) -> Self {
+        let peer = call.peer().filter(|_| call.kind.is_point_to_point());
+        Self::Stalled { lane, call, after, waiting_for: peer.into_iter().collect() }
+    }
+
     /// The best message that can be given without asking other ranks.
     pub fn into_error(self) -> Error {
         match self {

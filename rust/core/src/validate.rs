@@ -1,6 +1,6 @@
 //! The checks that one rank can make alone, before anything is sent.
 
-use crate::{Buffer, Error, Kind, Op, Parts, Rank, Result};
+use crate::{Buffer, DType, Error, Kind, Op, Parts, Rank, Result};
 
 impl Op {
     /// Checks the operation as called by `rank` of `size`, and turns a reduction of complex
@@ -57,6 +57,10 @@ impl Op {
             Kind::Scatter | Kind::ReduceScatter => part(&self.input) == self.output.whole(),
             Kind::AllToAll => false,
         };
+        // Most sides lie apart as a whole, which spares comparing every part with every other.
+        if !hull(&self.input, self.dtype).overlaps(hull(&self.output, self.dtype), DType::U8) {
+            return false;
+        }
         let overlaps = self.input.buffers().iter().flat_map(|input| {
             self.output.buffers().iter().filter(|output| input.overlaps(**output, self.dtype))
         });
@@ -121,6 +125,14 @@ impl Op {
     fn refuse(&self, reason: std::fmt::Arguments<'_>) -> Error {
         Error::invalid(format_args!("{}: {reason}", self.kind))
     }
+}
+
+/// The bytes from a side's first to its last.
+fn hull(side: &Parts, dtype: DType) -> Buffer {
+    let parts = side.buffers().iter().filter(|part| part.count > 0);
+    let addr = parts.clone().map(|part| part.addr).min().unwrap_or(0);
+    let end = parts.map(|part| part.addr + part.bytes(dtype)).max().unwrap_or(0);
+    Buffer { addr, count: end - addr }
 }
 
 #[cfg(test)]

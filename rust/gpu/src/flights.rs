@@ -118,11 +118,6 @@ impl Flights {
         let Queue { flights, front_since, .. } = &mut *self.queue.lock();
         let front = flights.front()?;
         let waited = now.saturating_duration_since(*front_since.get_or_insert(now));
-        (waited >= front.timeout).then(|| stalled(front.call, front.timeout))
+        (waited >= front.timeout).then(|| Symptom::stalled(Lane::Gpu, front.call, front.timeout))
     }
-}
-
-pub fn stalled(call: Signature, after: Duration) -> Symptom {
-    let waiting_for = call.peer().filter(|_| call.kind.is_point_to_point()).into_iter().collect();
-    Symptom::Stalled { lane: Lane::Gpu, call, after, waiting_for }
 }

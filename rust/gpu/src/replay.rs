@@ -5,10 +5,9 @@
 //! survives means that one and the same replay is still running.
 
 use crate::device::{Device, Pooled};
-use crate::flights::stalled;
 use crate::platform::Stream;
 use parking_lot::Mutex;
-use rsccl_core::{Result, Signature, Symptom};
+use rsccl_core::{Lane, Result, Signature, Symptom};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -78,6 +77,6 @@ impl Replays {
             watch.seen_at = Some(now);
         }
         let &(call, timeout) = watch.calls.get((value & !SEEN) as usize - 1)?;
-        (now.saturating_duration_since(watch.seen_at?) >= timeout).then(|| stalled(call, timeout))
+        (now.saturating_duration_since(watch.seen_at?) >= timeout).then(|| Symptom::stalled(Lane::Gpu, call, timeout))
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::channel::{Channel, Request};
 use crate::device::Device;
-use crate::flights::{Receipts, stalled};
+use crate::flights::Receipts;
 use crate::pace::{poll_for, poll_until};
 use crate::platform::{NcclConfig, Stream};
 use crate::teardown::{self, Ending};
@@ -10,7 +10,7 @@ use crate::work::{Leg, Work};
 use crate::{connect, memory};
 use parking_lot::Mutex;
 use rsccl_core::{
-    Error, ErrorKind, Interrupt, Kind, Op, Rank, Result, Roster, Signature, Store, Supervisor,
+    Error, ErrorKind, Interrupt, Kind, Lane, Op, Rank, Result, Roster, Signature, Store, Supervisor,
     Symptom,
 };
 use smallvec::{SmallVec, smallvec};
@@ -201,7 +201,8 @@ impl Transport {
     ) -> Result<()> {
         let is_over = || !channel.is_connecting() || self.group.failure.get().is_some();
         if !poll_until(timeout, interrupt, is_over).map_err(|error| self.group.report(error))? {
-            return Err(self.group.journal.diagnose(stalled(Signature::of(op), timeout)));
+            let stalled = Symptom::stalled(Lane::Gpu, Signature::of(op), timeout);
+ return Err(self.group.journal.diagnose(stalled));
         }
         self.group.failure.get().cloned().map_or(Ok(()), Err)
     }

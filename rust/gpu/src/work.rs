@@ -2,7 +2,7 @@
 
 use crate::channel::Channel;
 use crate::device::Pooled;
-use crate::pace::poll_until;
+use crate::pace::{poll_for, poll_until};
 use crate::platform::{Event, Stream};
 use rsccl_core::{Completion, Done, Error, Interrupt, Outcome, Result};
 use smallvec::SmallVec;
@@ -64,9 +64,8 @@ impl Work {
     }
 
     /// Blocks this thread until the work finishes, for at most `limit`.
-    pub fn wait(&self, limit: Duration, interrupt: Interrupt) -> Result<Option<&Outcome>> {
-        poll_until(limit, interrupt, || self.poll().is_some())?;
-        Ok(self.completion.outcome())
+    pub fn wait(&self, limit: Duration) {
+        poll_for(limit, || self.poll().is_some());
     }
 
     /// Makes `stream` wait for the work. This thread waits only for a communicator that is still
