@@ -7,6 +7,7 @@ mod dtype;
 mod error;
 mod op;
 mod roster;
+pub mod schedule;
 mod signature;
 mod store;
 mod symptom;

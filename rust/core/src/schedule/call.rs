@@ -1,0 +1,147 @@
+//! One collective in progress, and the two ways in which it waits: rounds and messages.
+
+use super::{Envelope, Fabric, Layout, Note, Reduction, Schedule, Span, Stamp, Step, Topology};
+use crate::{Factor, Op, Rank, Signature};
+use std::future::poll_fn;
+
+pub(super) struct Call<'a, F> {
+    pub fabric: &'a mut F,
+    pub topology: &'a Topology,
+    pub layout: &'a Layout,
+    pub reduction: Reduction,
+    /// The [`Note::word`] of each member in the last round.
+    pub words: &'a mut [u64],
+    /// This rank's index in its island.
+    pub me: usize,
+    pub members: usize,
+    factor: f64,
+    stamp: Stamp,
+    round: &'a mut u64,
+}
+
+impl<'a, F: Fabric> Call<'a, F> {
+    #[inline]
+    pub fn new(schedule: &'a mut Schedule<F>, op: &Op) -> Self {
+        let Schedule { fabric, topology, layout, round, words } = schedule;
+        let Factor::Host(factor) = op.factor else {
+            unreachable!("a CPU operation has its factor on the host")
+        };
+        Self {
+            reduction: Reduction { dtype: op.dtype, op: op.reduce, ranks: topology.size() },
+            me: topology.member(),
+            members: words.len(),
+            stamp: Stamp::of(&Signature::of(op)),
+            fabric,
+            topology,
+            layout,
+            words,
+            factor,
+            round,
+        }
+    }
+
+    /// The other members, starting with the next, so that no two ranks start with the same one.
+    #[inline]
+    pub fn peers(&self) -> impl Iterator<Item = usize> + use<F> {
+        (self.me + 1..self.members).chain(0..self.me)
+    }
+
+    /// The round that this rank is working on.
+    #[inline]
+    pub fn round(&self) -> u64 {
+        *self.round + 1
+    }
+
+    /// The tray that holds what `peer` left in the last round, and takes what it gets in this one.
+    #[inline]
+    pub fn tray(&self, peer: usize) -> usize {
+        self.layout.tray(self.me, peer, self.round())
+    }
+
+    #[inline]
+    pub fn copy(&mut self, to: usize, from: Span) {
+        if from.len > 0 && to != from.addr {
+            self.fabric.copy(to, from);
+        }
+    }
+
+    #[inline]
+    pub fn fill(&mut self, to: Span, from: usize) {
+        self.copy(to.addr, Span { addr: from, len: to.len });
+    }
+
+    /// Ends this rank's part of the round. Until [`Self::finish_round`] it must leave the shared
+    /// memory alone, but it can do private work while the others catch up.
+    #[inline]
+    pub fn publish(&mut self, word: u64) {
+        self.words[self.me] = word;
+        if self.members > 1 {
+            self.fabric.publish(self.round(), Note { stamp: self.stamp, word });
+        }
+    }
+
+    /// Waits for the other members, and checks that they are in the same call.
+    #[inline]
+    pub fn finish_round(&mut self) -> impl Future<Output = Step> {
+        poll_fn(|_| {
+            let round = self.round();
+            std::task::ready!(self.fabric.poll_round(round))?;
+            *self.round = round;
+            for peer in self.peers() {
+                let Note { stamp, word } = self.fabric.note(peer, round);
+                self.words[peer] = word;
+                if stamp != self.stamp {
+                    self.check_neighbour(peer, 0, Envelope { stamp, bytes: 0 })?;
+                }
+            }
+            Ok(()).into()
+        })
+    }
+
+    /// A whole round, in which the members learn each other's scale factors.
+    #[inline]
+    pub fn meet(&mut self) -> impl Future<Output = Step> {
+        self.publish(self.factor.to_bits());
+        self.finish_round()
+    }
+
+    pub fn check_neighbour(&self, peer: usize, expected: usize, sent: Envelope) -> Step {
+        let sender = self.topology.neighbours()[peer];
+        self.envelope(expected).check(self.topology.rank(), sender, sent)
+    }
+
+    pub fn envelope(&self, bytes: usize) -> Envelope {
+        Envelope { stamp: self.stamp, bytes: bytes as u64 }
+    }
+
+    pub fn send(&mut self, peer: Rank, span: Span) {
+        self.fabric.send(peer, self.envelope(span.len), span.addr);
+    }
+
+    pub fn receive(&mut self, peer: Rank, span: Span) {
+        self.fabric.receive(peer, self.envelope(span.len), span.addr);
+    }
+
+    pub fn flush(&mut self) -> impl Future<Output = Step> {
+        poll_fn(|_| self.fabric.poll_messages())
+    }
+
+    /// Finishes once every rank of the group is known to be in this call.
+    pub async fn agree(&mut self) -> Step {
+        if self.topology.islands() == 1 {
+            self.meet().await
+        } else {
+            self.all_reduce_across(Span::EMPTY, Span::EMPTY).await
+        }
+    }
+
+    /// The bytes per round when `longest` bytes pass through a place that holds `capacity`.
+    /// Shorter pieces fill the pipeline sooner; longer ones need fewer rounds.
+    #[inline]
+    pub fn piece(&self, longest: usize, capacity: usize) -> usize {
+        if self.members == 1 {
+            return self.layout.sizes.scratch;
+        }
+        (longest / 16).next_power_of_two().max(self.layout.sizes.min_piece).min(capacity)
+    }
+}

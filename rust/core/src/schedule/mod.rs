@@ -1,0 +1,98 @@
+//! The CPU collectives, written against a [`Fabric`] that moves the bytes.
+//!
+//! Ranks that share memory form an *island*. They advance in rounds, and at the end of each round
+//! every pair swaps two *trays* (see [`Layout`]). Islands exchange messages over ordered streams.
+//! Every round and every message carries the call's signature, and every call opens with the same
+//! pattern of rounds and messages, so ranks that disagree find out whatever they went on to choose.
+//!
+//! A schedule is a future only so that it can pause. It registers no waker: its driver polls it.
+
+mod call;
+mod fabric;
+mod island_moves;
+mod island_reductions;
+mod layout;
+mod mismatch;
+mod network_moves;
+mod network_reductions;
+#[cfg(test)]
+mod simulator;
+mod span;
+#[cfg(test)]
+mod tests;
+mod topology;
+
+pub use fabric::{Fabric, Fault, Form, Note, Reduction, Step, Term};
+pub use layout::{Layout, Sizes};
+pub use mismatch::{Envelope, Stamp, calls_differ};
+pub use span::Span;
+pub use topology::Topology;
+
+use crate::{Kind, Op, Parts, Rank};
+use call::Call;
+
+/// One rank's side of a group's collectives.
+pub struct Schedule<F> {
+    pub fabric: F,
+    topology: Topology,
+    layout: Layout,
+    /// Rounds that the island has finished.
+    round: u64,
+    /// The [`Note::word`] of each member in the last round.
+    words: Vec<u64>,
+}
+
+impl<F: Fabric> Schedule<F> {
+    pub fn new(fabric: F, topology: Topology, layout: Layout) -> Self {
+        let words = vec![0; topology.neighbours().len()];
+        Self { fabric, topology, layout, round: 0, words }
+    }
+
+    /// Runs one validated collective. After a fault, or if the future is dropped unfinished, the
+    /// ranks are out of step and the schedule must not be used again.
+    pub async fn run(&mut self, op: &Op) -> Step {
+        let mut call = Call::new(self, op);
+        let topology = call.topology;
+        let (rank, size) = (topology.rank(), topology.size());
+        let root = op.peer.unwrap_or(0);
+        let whole = |side: &Parts| Span::of(side.whole(), op.dtype);
+        let part = |side: &Parts, rank: Rank| Span::of(side.part(rank, size, op.dtype), op.dtype);
+        let (input, output) = (whole(&op.input), whole(&op.output));
+        let one_island = topology.islands() == 1;
+
+        match op.kind {
+            Kind::Barrier => call.agree().await,
+            Kind::AllReduce if one_island => call.reduce_in_island(input, output, None).await,
+            Kind::AllReduce => call.all_reduce_across(input, output).await,
+            Kind::Reduce if one_island => call.reduce_in_island(input, output, Some(root)).await,
+            Kind::Reduce => {
+                let parts = |rank| if rank == root { input } else { Span::EMPTY };
+                call.reduce_scatter_across(parts, output).await
+            }
+            Kind::ReduceScatter if one_island => {
+                call.combine(|rank| part(&op.input, rank), output.addr, Form::Element).await
+            }
+            Kind::ReduceScatter => {
+                call.reduce_scatter_across(|rank| part(&op.input, rank), output).await
+            }
+            Kind::Broadcast if one_island => call.spread(root, input, output).await,
+            Kind::Broadcast => call.broadcast_across(root, input, output).await,
+            Kind::AllGather if one_island => call.share(input, |rank| part(&op.output, rank)).await,
+            Kind::AllGather => call.all_gather_across(input, |rank| part(&op.output, rank)).await,
+            Kind::Gather | Kind::Scatter | Kind::AllToAll => {
+                let outgoing = |to| match op.kind {
+                    Kind::Gather => (to == root).then_some(input),
+                    Kind::Scatter if rank != root => None,
+                    _ => Some(part(&op.input, to)),
+                };
+                let incoming = |from| match op.kind {
+                    Kind::Scatter => (from == root).then_some(output),
+                    Kind::Gather if rank != root => None,
+                    _ => Some(part(&op.output, from)),
+                };
+                call.exchange_pairwise(outgoing, incoming).await
+            }
+            Kind::Send | Kind::Recv => unreachable!("{} is not a collective", op.kind),
+        }
+    }
+}
