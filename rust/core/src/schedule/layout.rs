@@ -65,11 +65,15 @@ pub struct Layout {
 impl Layout {
     pub const SCRATCH_AREAS: usize = 4;
 
+    /// For a rank that shares memory with no other.
+    pub fn alone(sizes: Sizes) -> Self {
+        Self { sizes, segments: vec![], scratch: 0, members: 1, board: 0, tray: 0, channel: 0 }
+    }
+
     /// Divides segments of `bytes` among `members`, unless that leaves too little to work with.
     /// The caller fills in the addresses.
     pub fn new(bytes: usize, members: usize, sizes: Sizes) -> Option<Self> {
-        let alone =
-            Self { sizes, segments: vec![], scratch: 0, members, board: 0, tray: 0, channel: 0 };
+        let alone = Self::alone(sizes);
         if members == 1 {
             return Some(alone);
         }
@@ -81,7 +85,7 @@ impl Layout {
         let tray = lines(each / 3).min(MAX_TRAY);
         let tray = tray.checked_ilog2().map_or(0, |log| 1 << log);
         let channel = lines(each.checked_sub(tray + APART)?).min(MAX_CHANNEL);
-        (channel >= MIN_CHANNEL).then_some(Self { board, tray, channel, ..alone })
+        (channel >= MIN_CHANNEL).then_some(Self { members, board, tray, channel, ..alone })
     }
 
     /// How much of a segment is in use.

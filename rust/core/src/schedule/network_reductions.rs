@@ -63,7 +63,7 @@ impl<F: Fabric> Call<'_, F> {
         let bytes = count * self.size(Form::Partial);
         let is_long = |step: &u32| bytes >> step > self.layout.sizes.halve_above;
         let halvings = (0..butterfly.steps).take_while(is_long).count() as u32;
-        let start = |position: usize| count * position >> butterfly.steps;
+        let start = |position: usize| (count * position) >> butterfly.steps;
         let block = |seat: usize, halved: u32| {
             let Range { start: low, end: high } = positions(butterfly, seat, halved);
             output.window(start(low) * element, (start(high) - start(low)) * element)

@@ -1,0 +1,178 @@
+//! The fabric that schedules run on: real memory, real flags and real sockets.
+
+use crate::reduce::{Isa, Job};
+use crate::shm::{Island, Rounds};
+use crate::tcp::{Messages, Switchboard};
+use rsccl_core::schedule::{
+    Envelope, Fabric, Fault, Form, Note, Reduction, Span, Step, Term, Topology,
+};
+use rsccl_core::{DType, Rank, ReduceOp};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
+
+/// A schedule that never has to wait still pauses after this many bytes, so that its driver can
+/// see an abort and attend to other work.
+const BYTES_BETWEEN_PAUSES: usize = 1 << 20;
+
+/// How a driver and the machine talk, through the schedule's future that lies between them.
+#[derive(Default)]
+pub struct Probe {
+    /// Set by the machine when anything has advanced.
+    pub moved: AtomicBool,
+    /// The driver is about to sleep, and wants the bell rung when a socket is ready.
+    pub before_sleep: AtomicBool,
+    /// The deadline has passed: the machine is to fail rather than wait.
+    pub overdue: AtomicBool,
+}
+
+/// Trusts the addresses that it gets. They are those of operations that were handed to the
+/// transport's unsafe methods, and those of the island, which it keeps mapped.
+pub struct Machine {
+    island: Arc<Island>,
+    neighbours: Vec<Rank>,
+    messages: Option<Messages>,
+    probe: Arc<Probe>,
+    isa: Isa,
+    terms: Vec<Term>,
+    outputs: Vec<usize>,
+    since_pause: usize,
+}
+
+impl Machine {
+    pub fn new(
+        topology: &Topology,
+        island: Arc<Island>,
+        switchboard: Option<Arc<Switchboard>>,
+        probe: Arc<Probe>,
+    ) -> Self {
+        let neighbours = topology.neighbours().to_vec();
+        Self {
+            messages: switchboard.map(|switchboard| Messages::new(topology.rank(), switchboard)),
+            isa: Isa::best(),
+            terms: Vec::with_capacity(neighbours.len() + 1),
+            outputs: Vec::with_capacity(neighbours.len()),
+            since_pause: 0,
+            island,
+            neighbours,
+            probe,
+        }
+    }
+
+    #[inline]
+    fn is_due_to_pause(&mut self) -> bool {
+        let due = self.since_pause > BYTES_BETWEEN_PAUSES;
+        if due {
+            self.since_pause = 0;
+            self.probe.moved.store(true, Relaxed);
+        }
+        due
+    }
+
+    fn messages(&mut self) -> &mut Messages {
+        self.messages.as_mut().expect("a group of several islands has a network")
+    }
+
+    #[cold]
+    fn stalled_in(&self, round: u64) -> Step {
+        let is_late = |&member: &usize| !self.island.flag(member, round).is_at(round);
+        let late = (0..self.neighbours.len()).filter(is_late).map(|m| self.neighbours[m]);
+        Err(Box::new(Fault::Stalled(late.collect())))
+    }
+}
+
+impl Fabric for Machine {
+    #[inline]
+    fn copy(&mut self, to: usize, from: Span) {
+        self.since_pause += from.len;
+        // SAFETY: see `Machine`; schedules copy only between places that are apart.
+        unsafe { (to as *mut u8).copy_from_nonoverlapping(from.addr as _, from.len) };
+    }
+
+    fn store_word(&mut self, addr: usize, word: u64) {
+        // SAFETY: see `Machine`; the word is aligned and this rank's until the round ends.
+        unsafe { (addr as *mut u64).write(word) };
+    }
+
+    fn load_word(&self, addr: usize) -> u64 {
+        // SAFETY: as above.
+        unsafe { (addr as *const u64).read() }
+    }
+
+    #[inline]
+    fn reduce(
+        &mut self,
+        reduction: Reduction,
+        count: usize,
+        terms: impl Iterator<Item = Term>,
+        form: Form,
+        outputs: impl Iterator<Item = usize>,
+    ) {
+        self.terms.clear();
+        self.terms.extend(terms);
+        self.outputs.clear();
+        self.outputs.extend(outputs);
+        let Reduction { dtype, op, ranks } = reduction;
+        let changes_nothing = ranks == 1 && op != ReduceOp::PreMulSum && dtype != DType::Bool;
+        if changes_nothing && self.outputs == [self.terms[0].addr] {
+            return;
+        }
+        self.since_pause += count * dtype.size() * self.terms.len();
+        let job = Job { reduction, count, terms: &self.terms, form, outputs: &self.outputs };
+        // SAFETY: see `Machine`; the instruction set was detected.
+        unsafe { job.run(self.isa) };
+    }
+
+    #[inline]
+    fn publish(&mut self, round: u64, note: Note) {
+        self.island.flag(self.island.me, round).publish(round, note);
+    }
+
+    #[inline]
+    fn poll_round(&mut self, round: u64) -> Poll<Step> {
+        if self.is_due_to_pause() {
+            Poll::Pending
+        } else if self.island.has_finished(self.island.me, round) {
+            self.probe.moved.store(true, Relaxed);
+            Poll::Ready(Ok(()))
+        } else if self.probe.overdue.load(Relaxed) {
+            Poll::Ready(self.stalled_in(round))
+        } else {
+            Poll::Pending
+        }
+    }
+
+    #[inline]
+    fn note(&self, member: usize, round: u64) -> Note {
+        self.island.flag(member, round).note()
+    }
+
+    fn send(&mut self, peer: Rank, envelope: Envelope, addr: usize) {
+        self.messages().send(peer, envelope, addr);
+    }
+
+    fn receive(&mut self, peer: Rank, envelope: Envelope, addr: usize) {
+        self.messages().receive(peer, envelope, addr);
+    }
+
+    fn poll_messages(&mut self) -> Poll<Step> {
+        if self.is_due_to_pause() {
+            return Poll::Pending;
+        }
+        let before_sleep = self.probe.before_sleep.load(Relaxed);
+        // SAFETY: see `Machine`.
+        let moved = unsafe { self.messages().advance(before_sleep) }?;
+        if moved > 0 {
+            self.since_pause += moved;
+            self.probe.moved.store(true, Relaxed);
+        }
+        if self.messages().is_idle() {
+            Poll::Ready(Ok(()))
+        } else if self.probe.overdue.load(Relaxed) {
+            Poll::Ready(Err(Box::new(Fault::Stalled(self.messages().waiting_for()))))
+        } else {
+            Poll::Pending
+        }
+    }
+}

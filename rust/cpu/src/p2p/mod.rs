@@ -1,0 +1,207 @@
+//! Sends and receives.
+//!
+//! Each ordered pair of ranks has its own channel, apart from the collectives. A short message goes
+//! at once and waits at the receiver, within a window that the receiver refills. A longer one is
+//! offered, and flows straight into the receive that accepts it.
+
+mod frame;
+mod receiver;
+mod sender;
+#[cfg(test)]
+mod tests;
+
+use crate::pipe::Pipe;
+use crate::progress::{Effort, Ticket};
+use crate::shm::Island;
+use crate::tcp::{Link, Switchboard};
+use frame::Label;
+use receiver::{Posted, Receiver};
+use rsccl_core::schedule::{Span, Topology};
+use rsccl_core::{Error, Kind, Lane, Op, Rank, Signature, Symptom};
+use sender::Sender;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// How many reads or writes one channel gets before the next has its turn.
+const STEPS_PER_TURN: usize = 8;
+const CHANNEL_TO_SELF: usize = 128 * 1024;
+
+/// A send or receive. Its buffer is valid for as long as it exists.
+pub struct Transfer {
+    call: Signature,
+    buffer: Span,
+    since: Instant,
+    timeout: Duration,
+    ticket: Ticket,
+}
+
+impl Transfer {
+    /// # Safety
+    /// The buffer of `op` stays valid until the ticket is finished or the transfer is dropped.
+    pub unsafe fn new(op: &Op, timeout: Duration, ticket: Ticket) -> Self {
+        let side = if op.kind == Kind::Send { &op.input } else { &op.output };
+        let buffer = Span::of(side.whole(), op.dtype);
+        Self { call: Signature::of(op), buffer, since: Instant::now(), timeout, ticket }
+    }
+
+    pub fn ticket(&self) -> &Ticket {
+        &self.ticket
+    }
+
+    fn label(&self) -> Label {
+        Label { tag: self.call.tag, dtype: self.call.dtype, bytes: self.buffer.len as u64 }
+    }
+
+    fn takes(&self, source: Rank) -> bool {
+        self.call.peer().is_none_or(|peer| peer == source)
+    }
+
+    fn matches(&self, source: Rank, label: &Label) -> bool {
+        self.call.tag == label.tag && self.takes(source)
+    }
+}
+
+/// What one turn achieved.
+#[derive(Default)]
+pub struct Progress {
+    pub moved: bool,
+    pub finished: usize,
+}
+
+impl Progress {
+    fn finish(&mut self, transfer: Transfer, source: Option<Rank>) {
+        self.moved = true;
+        self.finished += 1;
+        transfer.ticket.succeed(source);
+    }
+}
+
+/// All of one rank's channels.
+pub struct Transfers {
+    topology: Topology,
+    island: Arc<Island>,
+    switchboard: Option<Arc<Switchboard>>,
+    senders: BTreeMap<Rank, Sender>,
+    /// The peers whose senders have work.
+    sending: Vec<Rank>,
+    receivers: Vec<Receiver>,
+    posted: Posted,
+}
+
+impl Transfers {
+    pub fn new(
+        topology: Topology,
+        island: Arc<Island>,
+        switchboard: Option<Arc<Switchboard>>,
+    ) -> Self {
+        let neighbours = topology.neighbours().iter().enumerate();
+        let receivers =
+            neighbours.filter(|&(member, _)| member != island.me).map(|(member, &peer)| {
+                Receiver::new(topology.rank(), peer, Pipe::in_island(&island, member, false))
+            });
+        Self {
+            receivers: receivers.collect(),
+            senders: BTreeMap::new(),
+            sending: Vec::new(),
+            posted: Posted::new(),
+            topology,
+            island,
+            switchboard,
+        }
+    }
+
+    /// Takes charge of `transfer`, even if that reveals a fault.
+    pub fn post(&mut self, transfer: Transfer, progress: &mut Progress) -> Result<(), Symptom> {
+        if let (Kind::Send, Some(peer)) = (transfer.call.kind, transfer.call.peer()) {
+            let sender = self.senders.entry(peer).or_default();
+            if sender.is_idle() {
+                self.sending.push(peer);
+            }
+            sender.push(transfer);
+            return Ok(());
+        }
+        self.posted.push_back(transfer);
+        for receiver in &mut self.receivers {
+            if receiver.offer_unmatched(&mut self.posted, progress).map_err(Symptom::Known)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives every channel that has work one turn.
+    pub fn advance(&mut self, effort: Effort, progress: &mut Progress) -> Result<(), Symptom> {
+        let thorough = effort != Effort::Glance;
+        for index in (0..self.sending.len()).rev() {
+            let peer = self.sending[index];
+            self.connect(peer)?;
+            let sender = self.senders.get_mut(&peer).expect("a busy sender exists");
+            sender.advance(progress).map_err(|cause| lost(peer, cause))?;
+            if sender.is_idle() {
+                self.sending.swap_remove(index);
+            } else if thorough {
+                sender.watch();
+            }
+        }
+
+        for (peer, socket) in self.switchboard.iter().flat_map(|board| board.new_senders()) {
+            self.receivers.push(Receiver::new(self.topology.rank(), peer, Pipe::Socket(socket)));
+        }
+        // Before sleeping, make room for peers that may be stuck in a send of their own.
+        for receiver in &mut self.receivers {
+            receiver.advance(&mut self.posted, thorough, progress).map_err(Symptom::Known)?;
+            if let Some(cause) = &receiver.ended {
+                let names_it = |receive: &Transfer| receive.call.peer() == Some(receiver.peer);
+                if receiver.pending().next().is_some() || self.posted.iter().any(names_it) {
+                    return Err(lost(receiver.peer, cause));
+                }
+            } else if thorough {
+                receiver.watch();
+            }
+        }
+        if thorough { self.check_deadlines() } else { Ok(()) }
+    }
+
+    pub fn pending(&self) -> impl Iterator<Item = &Transfer> {
+        let sends = self.sending.iter().flat_map(|peer| self.senders[peer].pending());
+        sends.chain(self.receivers.iter().flat_map(Receiver::pending)).chain(&self.posted)
+    }
+
+    fn connect(&mut self, peer: Rank) -> Result<(), Symptom> {
+        let pipe = &mut self.senders.get_mut(&peer).expect("a busy sender exists").pipe;
+        if pipe.is_some() {
+            return Ok(());
+        }
+        let (rank, (island, member)) = (self.topology.rank(), self.topology.place(peer));
+        *pipe = match &self.switchboard {
+            _ if peer == rank => {
+                let failed = |cause| Symptom::Known(Error::system("mapping memory", cause));
+                let (sending, receiving) = Pipe::pair(CHANNEL_TO_SELF).map_err(failed)?;
+                self.receivers.push(Receiver::new(rank, rank, receiving));
+                Some(sending)
+            }
+            Some(switchboard) if island != self.topology.island() => {
+                let link = switchboard.link(Link::SendsTo(peer), true);
+                link.map_err(|detail| lost(peer, detail))?.map(Pipe::Socket)
+            }
+            _ => Some(Pipe::in_island(&self.island, member, true)),
+        };
+        Ok(())
+    }
+
+    fn check_deadlines(&self) -> Result<(), Symptom> {
+        let now = Instant::now();
+        match self.pending().find(|transfer| now - transfer.since >= transfer.timeout) {
+            None => Ok(()),
+            Some(&Transfer { call, timeout, .. }) => {
+                let waiting_for = call.peer().into_iter().collect();
+                Err(Symptom::Stalled { lane: Lane::Cpu, call, after: timeout, waiting_for })
+            }
+        }
+    }
+}
+
+fn lost(peer: Rank, cause: impl ToString) -> Symptom {
+    Symptom::LinkLost { peer: Some(peer), detail: cause.to_string() }
+}

@@ -1,0 +1,85 @@
+//! Running collectives, one at a time.
+
+use super::{Effort, Ticket};
+use crate::machine::{Machine, Probe};
+use rsccl_core::schedule::{Fault, Schedule, Step};
+use rsccl_core::{Lane, Op, Signature, Symptom};
+use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+/// Whoever holds this has the group's turn to run a collective.
+pub type Baton = Box<Schedule<Machine>>;
+
+/// A collective that waits for its turn.
+pub struct Queued {
+    pub op: Op,
+    pub timeout: Duration,
+    pub ticket: Ticket,
+}
+
+/// A queued collective that has the baton.
+pub struct Running {
+    future: Pin<Box<dyn Future<Output = (Baton, Step)> + Send>>,
+    clock: Clock,
+    call: Signature,
+    pub ticket: Ticket,
+}
+
+impl Running {
+    pub fn start(mut baton: Baton, Queued { op, timeout, ticket }: Queued) -> Self {
+        let call = Signature::of(&op);
+        let future = Box::pin(async move {
+            let outcome = baton.run(&op).await;
+            (baton, outcome)
+        });
+        Self { future, clock: Clock::new(timeout), call, ticket }
+    }
+
+    /// Must not be called again once it is ready.
+    pub fn poll(&mut self, probe: &Probe, effort: Effort) -> Poll<Result<Baton, Symptom>> {
+        self.clock.poll(self.future.as_mut(), probe, effort).map(|(baton, outcome)| {
+            outcome.map(|()| baton).map_err(|fault| self.clock.symptom(*fault, self.call))
+        })
+    }
+}
+
+/// A collective's time limit. It starts at the first thorough poll, at most a slice late, so that a
+/// quick call never reads the time.
+pub struct Clock {
+    timeout: Duration,
+    start: Option<Instant>,
+}
+
+impl Clock {
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, start: None }
+    }
+
+    #[inline]
+    pub fn poll<F: Future + ?Sized>(
+        &mut self,
+        future: Pin<&mut F>,
+        probe: &Probe,
+        effort: Effort,
+    ) -> Poll<F::Output> {
+        let before_sleep = effort == Effort::BeforeSleep;
+        let mut waited = || self.start.get_or_insert_with(Instant::now).elapsed();
+        probe.overdue.store(before_sleep && waited() >= self.timeout, Relaxed);
+        probe.before_sleep.store(before_sleep, Relaxed);
+        probe.moved.store(false, Relaxed);
+        future.poll(&mut Context::from_waker(Waker::noop()))
+    }
+
+    #[cold]
+    pub fn symptom(&self, fault: Fault, call: Signature) -> Symptom {
+        match fault {
+            Fault::Mismatch(error) => Symptom::Known(error),
+            Fault::LinkLost(peer, detail) => Symptom::LinkLost { peer: Some(peer), detail },
+            Fault::Stalled(waiting_for) => {
+                Symptom::Stalled { lane: Lane::Cpu, call, after: self.timeout, waiting_for }
+            }
+        }
+    }
+}

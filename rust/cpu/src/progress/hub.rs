@@ -1,0 +1,280 @@
+//! A group's pending work and its health, shared by all drivers.
+
+use super::collectives::{Baton, Queued, Running};
+use super::worker::Attendance;
+use super::{Effort, Ticket, Turn};
+use crate::machine::{Machine, Probe};
+use crate::p2p::{Progress, Transfer, Transfers};
+use crate::shm::{OwnBell, Topics};
+use parking_lot::Mutex;
+use rsccl_core::schedule::Schedule;
+use rsccl_core::{Completion, Done, Error, ErrorKind, Op, Result, Supervisor, Symptom};
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::task::Poll;
+use std::time::Duration;
+
+/// Locks are taken in the order of the fields. None is held across a sleep or a diagnosis.
+pub struct Hub {
+    pub(super) collectives: Mutex<Collectives>,
+    /// Gone once the group has failed or closed.
+    transfers: Mutex<Option<Transfers>>,
+    inbox: Mutex<Inbox>,
+    /// The first failure, until a driver takes it to the supervisor.
+    symptom: Mutex<Option<Symptom>>,
+
+    /// Submitted operations that have not finished.
+    pub(super) pending_collectives: AtomicUsize,
+    pending_transfers: AtomicUsize,
+    has_new_transfers: AtomicBool,
+    pub(super) closing: AtomicBool,
+    /// Nothing advances any more. The error follows.
+    pub(super) halted: AtomicBool,
+    pub(super) failure: OnceLock<Error>,
+
+    pub(super) attendance: Attendance,
+    pub(super) probe: Arc<Probe>,
+    pub(super) bell: OwnBell,
+    supervisor: Arc<dyn Supervisor>,
+}
+
+/// With neither a baton nor a running collective, a blocking call has the baton.
+pub(super) struct Collectives {
+    pub baton: Option<Baton>,
+    running: Option<Running>,
+}
+
+/// Kept apart, so that submitting never waits for a driver.
+#[derive(Default)]
+struct Inbox {
+    collectives: VecDeque<Queued>,
+    transfers: VecDeque<Transfer>,
+}
+
+impl Hub {
+    pub fn new(
+        schedule: Schedule<Machine>,
+        probe: Arc<Probe>,
+        transfers: Transfers,
+        bell: OwnBell,
+        supervisor: Arc<dyn Supervisor>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            collectives: Mutex::new(Collectives { baton: Some(Box::new(schedule)), running: None }),
+            transfers: Mutex::new(Some(transfers)),
+            inbox: Mutex::default(),
+            symptom: Mutex::default(),
+            pending_collectives: AtomicUsize::new(0),
+            pending_transfers: AtomicUsize::new(0),
+            has_new_transfers: AtomicBool::new(false),
+            closing: AtomicBool::new(false),
+            halted: AtomicBool::new(false),
+            failure: OnceLock::new(),
+            attendance: Attendance::new(),
+            probe,
+            bell,
+            supervisor,
+        })
+    }
+
+    /// # Safety
+    /// The buffers stay valid until the completion is finished.
+    pub unsafe fn submit(
+        self: &Arc<Self>,
+        ops: Vec<Op>,
+        timeout: Duration,
+    ) -> Result<Arc<Completion>> {
+        let completion = Arc::new(Completion::default());
+        let ticket = Ticket::new(completion.clone(), ops.len());
+        let (was_idle, mut has_transfers) = (!self.has_work(), false);
+        let mut inbox = self.inbox.lock();
+        self.check_open()?;
+        if ops.is_empty() {
+            completion.finish(Ok(Done::default()));
+            return Ok(completion);
+        }
+        self.hire_worker()?;
+        for (ticket, op) in std::iter::repeat_n(ticket, ops.len()).zip(ops) {
+            if op.kind.is_point_to_point() {
+                // SAFETY: the caller vouches for the buffer.
+                inbox.transfers.push_back(unsafe { Transfer::new(&op, timeout, ticket) });
+                self.pending_transfers.fetch_add(1, SeqCst);
+                self.has_new_transfers.store(true, Release);
+                has_transfers = true;
+            } else {
+                inbox.collectives.push_back(Queued { op, timeout, ticket });
+                self.pending_collectives.fetch_add(1, SeqCst);
+            }
+        }
+        drop(inbox);
+        if has_transfers {
+            self.poll_transfers(Effort::Glance);
+        }
+        if self.has_work() {
+            self.bell.ring(Topics::LOCAL);
+            self.hand_over(was_idle);
+        }
+        Ok(completion)
+    }
+
+    fn check_open(&self) -> Result<()> {
+        match self.failure.get() {
+            Some(error) => Err(error.clone()),
+            None if self.closing.load(Acquire) => Err(destroyed()),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        self.pending_collectives.load(SeqCst) + self.pending_transfers.load(SeqCst) > 0
+    }
+
+    /// What a driver of the submitted work listens for.
+    pub(super) fn topics(&self) -> Topics {
+        let topic = |pending: &AtomicUsize, topic| match pending.load(SeqCst) {
+            0 => Topics::LOCAL,
+            _ => Topics::LOCAL | topic,
+        };
+        topic(&self.pending_collectives, Topics::COLLECTIVES)
+            | topic(&self.pending_transfers, Topics::TRANSFERS)
+    }
+
+    /// Gives the submitted work a turn.
+    pub(super) fn poll(&self, effort: Effort) -> Turn {
+        let turn = self.poll_collectives(effort).max(self.poll_transfers(effort));
+        if self.halted.load(Acquire) && self.diagnose() { Turn::Moved } else { turn }
+    }
+
+    fn poll_collectives(&self, effort: Effort) -> Turn {
+        if self.pending_collectives.load(Acquire) == 0 {
+            return Turn::Blocked;
+        }
+        let Some(mut lane) = self.collectives.try_lock().filter(|_| !self.halted.load(Acquire))
+        else {
+            return Turn::Blocked;
+        };
+        if let Some(baton) = lane.baton.take() {
+            match self.inbox.lock().collectives.pop_front() {
+                Some(next) => lane.running = Some(Running::start(baton, next)),
+                None => lane.baton = Some(baton),
+            }
+        }
+        let Some(running) = &mut lane.running else { return Turn::Blocked };
+        match contain_panic(|| running.poll(&self.probe, effort)).unwrap_or_else(|s| Err(s).into())
+        {
+            Poll::Pending if !self.probe.moved.load(Relaxed) => return Turn::Blocked,
+            Poll::Pending => {}
+            Poll::Ready(Err(symptom)) => self.halt(symptom),
+            Poll::Ready(Ok(baton)) => {
+                lane.baton = Some(baton);
+                self.pending_collectives.fetch_sub(1, SeqCst);
+                // Under the lock, so that collectives are seen to finish in order.
+                lane.running.take().expect("it just ran").ticket.succeed(None);
+                self.bell.ring(Topics::LOCAL);
+            }
+        }
+        Turn::Moved
+    }
+
+    fn poll_transfers(&self, effort: Effort) -> Turn {
+        if self.pending_transfers.load(Acquire) == 0 {
+            return Turn::Blocked;
+        }
+        let mut lane = self.transfers.try_lock().filter(|_| !self.halted.load(Acquire));
+        let Some(Some(transfers)) = lane.as_deref_mut() else { return Turn::Blocked };
+        let mut progress = Progress::default();
+        let outcome = contain_panic(|| {
+            while let Some(transfer) = self.next_transfer() {
+                transfers.post(transfer, &mut progress)?;
+            }
+            transfers.advance(effort, &mut progress)
+        });
+        if progress.finished > 0 {
+            self.pending_transfers.fetch_sub(progress.finished, SeqCst);
+            self.bell.ring(Topics::LOCAL);
+        }
+        if let Err(symptom) = outcome.flatten() {
+            self.halt(symptom);
+        }
+        if progress.moved { Turn::Moved } else { Turn::Blocked }
+    }
+
+    fn next_transfer(&self) -> Option<Transfer> {
+        let mut inbox = self.has_new_transfers.load(Acquire).then(|| self.inbox.lock())?;
+        self.has_new_transfers.store(inbox.transfers.len() > 1, Release);
+        inbox.transfers.pop_front()
+    }
+
+    /// Stops all work. The first symptom is kept for [`Self::diagnose`].
+    pub(super) fn halt(&self, symptom: Symptom) {
+        let mut first = self.symptom.lock();
+        if !self.halted.swap(true, SeqCst) {
+            *first = Some(symptom);
+        }
+    }
+
+    /// Fails the group with what the supervisor makes of the symptom, unless another thread has
+    /// taken that on.
+    #[cold]
+    pub(super) fn diagnose(&self) -> bool {
+        let Some(symptom) = self.symptom.lock().take() else { return false };
+        if self.failure.get().is_none() {
+            self.abort(self.supervisor.diagnose(symptom));
+        }
+        true
+    }
+
+    pub fn abort(&self, error: Error) {
+        let error = self.failure.get_or_init(|| error);
+        self.halted.store(true, SeqCst);
+        let mut tickets = Vec::new();
+        {
+            // Once both lanes are locked and emptied, no driver can reach a buffer again.
+            let (mut collectives, mut transfers) = (self.collectives.lock(), self.transfers.lock());
+            let inbox = std::mem::take(&mut *self.inbox.lock());
+            collectives.baton = None;
+            tickets.extend(collectives.running.take().map(|running| running.ticket));
+            tickets.extend(inbox.collectives.into_iter().map(|queued| queued.ticket));
+            let transfers = transfers.take();
+            let pending = transfers.iter().flat_map(Transfers::pending).chain(&inbox.transfers);
+            tickets.extend(pending.map(|transfer| transfer.ticket().clone()));
+            self.pending_collectives.store(0, SeqCst);
+            self.pending_transfers.store(0, SeqCst);
+        }
+        tickets.into_iter().for_each(|ticket| ticket.fail(error));
+        self.bell.ring(Topics::LOCAL);
+    }
+
+    /// Refuses new work, gives what is pending `grace`, and stops. Says whether the group was well.
+    pub fn close(&self, grace: Duration) -> bool {
+        self.closing.store(true, SeqCst);
+        let is_quiet = || !self.has_work() && self.collectives.lock().baton.is_some();
+        self.attend(grace, || is_quiet() || self.failure.get().is_some());
+        let was_well = !self.halted.load(Acquire);
+        self.abort(destroyed());
+        self.dismiss_worker();
+        was_well
+    }
+
+    /// Lets go of the last of the shared memory.
+    pub fn detach(&self) {
+        self.bell.detach();
+    }
+}
+
+fn destroyed() -> Error {
+    Error::new(ErrorKind::Aborted, "the group was destroyed")
+}
+
+/// A bug must fail the group, not leave its waiters without a driver.
+#[inline]
+pub(super) fn contain_panic<R>(body: impl FnOnce() -> R) -> Result<R, Symptom> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).map_err(|_| {
+        Symptom::Known(Error::new(
+            ErrorKind::System,
+            "rsccl's CPU transport panicked; this is a bug",
+        ))
+    })
+}

@@ -1,0 +1,159 @@
+//! How the members of an island come to map each other's segments.
+//!
+//! A segment is a memfd, and travels in a datagram to an abstract Unix socket. Neither has a name
+//! in any file system, so nothing outlives the processes.
+
+use super::{Bell, Island, Mapping, OwnBell};
+use rsccl_core::schedule::Layout;
+use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster};
+use rsccl_net::Private;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use rustix::process::{Resource, getrlimit};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+const ASK_INTERRUPT_EVERY: Duration = Duration::from_millis(20);
+/// A full mailbox gives no sign when it has room again.
+const RESEND_AFTER: Duration = Duration::from_millis(1);
+
+/// This rank's segment, and the socket at which it awaits the others'.
+pub struct Offer {
+    segment: Private<OwnedFd>,
+    socket: Private<OwnedFd>,
+    pub mailbox: u64,
+}
+
+impl Offer {
+    /// Reserves the pages now, so that running out of memory is an error and not a SIGBUS later.
+    pub fn reserve(bytes: usize) -> io::Result<Self> {
+        // Going past this limit would raise SIGXFSZ.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < bytes as u64) {
+            return Err(Errno::FBIG.into());
+        }
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let segment = Private::open(|| Ok(fs::memfd_create("rsccl", flags)?))?;
+        let allocate = || fs::fallocate(&segment, FallocateFlags::empty(), 0, bytes as u64);
+        rustix::io::retry_on_intr(allocate)?;
+
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let open = || Ok(net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None)?);
+        let (socket, mailbox) = (Private::open(open)?, u64::from_le_bytes(rsccl_net::random()));
+        net::bind(&socket, &address(mailbox)?)?;
+        Ok(Self { segment, socket, mailbox })
+    }
+
+    /// Trades segments with `members`, each given with its mailbox.
+    pub fn hand_over(
+        self,
+        roster: &Roster,
+        members: &[(Rank, u64)],
+        mut layout: Layout,
+        timeout: Duration,
+        interrupt: Interrupt,
+    ) -> Result<(Island, OwnBell)> {
+        let failed = |cause: io::Error| {
+            let action = "sharing memory with the other ranks of this host (a shared-memory size \
+                          of 0 makes them use TCP)";
+            Error::system(action, cause)
+        };
+        let bytes = layout.segment_bytes();
+        let me = members.iter().position(|&(rank, _)| rank == roster.rank).expect("a member");
+        let mut mappings: Vec<Option<Mapping>> = members.iter().map(|_| None).collect();
+        let (own, bell) = self.trim_and_map(bytes).map_err(failed)?;
+        mappings[me] = Some(own);
+
+        let mut unsent: Vec<_> = members.iter().filter(|(rank, _)| *rank != roster.rank).collect();
+        let (start, mut asked) = (Instant::now(), Duration::ZERO);
+        loop {
+            for entry @ &(rank, mailbox) in std::mem::take(&mut unsent) {
+                match self.send(mailbox, &proof(roster, roster.rank, rank)) {
+                    Ok(()) => {}
+                    Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => unsent.push(entry),
+                    Err(Errno::CONNREFUSED) => {
+                        let message = format!("rank {rank} left while the group was being set up");
+                        return Err(Error::new(ErrorKind::PeerLost, message));
+                    }
+                    Err(cause) => return Err(failed(cause.into())),
+                }
+            }
+            // Anything that does not prove its origin is dropped.
+            for _ in 0..members.len() {
+                let Some((token, segment)) = self.receive().map_err(failed)? else { break };
+                let is_from = |&(rank, _): &(Rank, u64)| proof(roster, rank, roster.rank) == token;
+                if let Some(member) = members.iter().position(is_from) {
+                    let segment = segment.ok_or_else(|| failed(Errno::MFILE.into()))?;
+                    mappings[member] =
+                        Some(Mapping::shared(segment.as_fd(), bytes).map_err(failed)?);
+                }
+            }
+
+            let missing = mappings.iter().position(Option::is_none).map(|member| &members[member]);
+            let Some((awaited, _)) = missing.or(unsent.first().copied()) else { break };
+            let waited = start.elapsed();
+            if waited >= timeout {
+                let message = format!("rank {awaited} did not share its memory in {timeout:.1?}");
+                return Err(Error::new(ErrorKind::Timeout, message));
+            }
+            if waited >= asked + ASK_INTERRUPT_EVERY {
+                asked = waited;
+                if interrupt() {
+                    return Err(Error::interrupted());
+                }
+            }
+            let pause = if unsent.is_empty() { ASK_INTERRUPT_EVERY } else { RESEND_AFTER };
+            let mut socket = [PollFd::new(&self.socket, PollFlags::IN)];
+            let _ = poll(&mut socket, Timespec::try_from(pause).ok().as_ref());
+        }
+        let mappings: Vec<_> = mappings.into_iter().flatten().collect();
+        layout.segments = mappings.iter().map(Mapping::addr).collect();
+        Ok((Island { layout, me, _mappings: mappings }, bell))
+    }
+
+    /// Gives back what the island is too small to use, and rules out any further shrinking.
+    fn trim_and_map(&self, bytes: usize) -> io::Result<(Mapping, OwnBell)> {
+        fs::ftruncate(&self.segment, bytes as u64)?;
+        fs::fcntl_add_seals(&self.segment, SealFlags::SHRINK)?;
+        let bell = Mapping::shared(self.segment.as_fd(), size_of::<Bell>())?;
+        Ok((Mapping::shared(self.segment.as_fd(), bytes)?, OwnBell::new(bell)))
+    }
+
+    fn send(&self, mailbox: u64, proof: &blake3::Hash) -> Result<(), Errno> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let (mut control, segment) = (SendAncillaryBuffer::new(&mut space), [self.segment.as_fd()]);
+        control.push(SendAncillaryMessage::ScmRights(&segment));
+        let (to, data) = (address(mailbox)?, [IoSlice::new(proof.as_bytes())]);
+        net::sendmsg_addr(&self.socket, &to, &data, &mut control, SendFlags::NOSIGNAL).map(drop)
+    }
+
+    /// The next datagram, if any. It lacks its descriptor if this process has too many.
+    fn receive(&self) -> io::Result<Option<([u8; 32], Option<OwnedFd>)>> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let (mut control, mut token) = (RecvAncillaryBuffer::new(&mut space), [0; 32]);
+        let data = &mut [IoSliceMut::new(&mut token)];
+        match net::recvmsg(&self.socket, data, &mut control, RecvFlags::CMSG_CLOEXEC) {
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+            received => received?,
+        };
+        let segment = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        Ok(Some((token, segment)))
+    }
+}
+
+fn address(mailbox: u64) -> Result<SocketAddrUnix, Errno> {
+    SocketAddrUnix::new_abstract_name(format!("rsccl-{mailbox:016x}").as_bytes())
+}
+
+fn proof(roster: &Roster, from: Rank, to: Rank) -> blake3::Hash {
+    blake3::keyed_hash(&roster.secret, format!("segment {} {from} {to}", roster.id).as_bytes())
+}

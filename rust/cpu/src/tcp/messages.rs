@@ -1,0 +1,229 @@
+//! The messages of collectives: an envelope, then the payload.
+//!
+//! A receiver knows what it expects, reads just that much, straight into place, and compares the
+//! envelopes. No length from the wire is ever acted on.
+
+use super::{Link, Socket, Switchboard};
+use crate::shm::Topics;
+use rsccl_core::Rank;
+use rsccl_core::schedule::{Envelope, Fault, Span, Stamp, Step};
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::sync::Arc;
+
+/// An envelope as little-endian words.
+type Header = [u64; 4];
+const HEADER: usize = size_of::<Header>();
+
+pub struct Messages {
+    rank: Rank,
+    switchboard: Arc<Switchboard>,
+    peers: BTreeMap<Rank, Peer>,
+    /// The peers for which anything is queued.
+    busy: Vec<Rank>,
+}
+
+#[derive(Default)]
+struct Peer {
+    socket: Option<Socket>,
+    sends: Queue,
+    receives: Queue,
+}
+
+#[derive(Default)]
+struct Queue {
+    messages: VecDeque<Message>,
+    /// How much of the first message has passed, its header included.
+    passed: usize,
+}
+
+struct Message {
+    envelope: Envelope,
+    header: Header,
+    payload: Span,
+}
+
+impl Messages {
+    pub fn new(rank: Rank, switchboard: Arc<Switchboard>) -> Self {
+        Self { rank, switchboard, peers: BTreeMap::new(), busy: Vec::new() }
+    }
+
+    pub fn send(&mut self, peer: Rank, envelope: Envelope, addr: usize) {
+        self.peer(peer).sends.push(envelope, addr);
+    }
+
+    pub fn receive(&mut self, peer: Rank, envelope: Envelope, addr: usize) {
+        self.peer(peer).receives.push(envelope, addr);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.busy.is_empty()
+    }
+
+    pub fn waiting_for(&self) -> Vec<Rank> {
+        self.busy.clone()
+    }
+
+    /// Gives every busy socket one turn, and returns how many bytes moved.
+    ///
+    /// # Safety
+    /// The queued payloads are valid.
+    pub unsafe fn advance(&mut self, before_sleep: bool) -> Result<usize, Box<Fault>> {
+        let mut moved = 0;
+        for index in (0..self.busy.len()).rev() {
+            let rank = self.busy[index];
+            let peer = self.peers.get_mut(&rank).expect("a busy peer is known");
+            if peer.socket.is_none() {
+                let link = self.switchboard.link(Link::Collectives(rank), self.rank < rank);
+                peer.socket = link.map_err(|detail| Fault::LinkLost(rank, detail))?;
+            }
+            let Peer { socket: Some(socket), sends, receives } = peer else { continue };
+            let lost = |cause: io::Error| Fault::LinkLost(rank, cause.to_string());
+            if !sends.is_empty() {
+                // SAFETY: the caller vouches for the payloads, and the headers are the queue's.
+                let bytes =
+                    sends.with_spans(|spans| unsafe { socket.write(spans) }).map_err(lost)?;
+                sends.pass(bytes, |_| Ok(()))?;
+                moved += bytes;
+            }
+            if !receives.is_empty() {
+                // SAFETY: as above.
+                let bytes =
+                    receives.with_spans(|spans| unsafe { socket.read(spans) }).map_err(lost)?;
+                receives.pass(bytes, |message| message.check(self.rank, rank))?;
+                moved += bytes;
+            }
+            if peer.is_idle() {
+                self.busy.swap_remove(index);
+            } else if let (true, Some(socket)) = (before_sleep, &peer.socket) {
+                socket.watch(
+                    Topics::COLLECTIVES,
+                    !peer.receives.is_empty(),
+                    !peer.sends.is_empty(),
+                );
+            }
+        }
+        Ok(moved)
+    }
+
+    fn peer(&mut self, rank: Rank) -> &mut Peer {
+        let peer = self.peers.entry(rank).or_default();
+        if peer.is_idle() {
+            self.busy.push(rank);
+        }
+        peer
+    }
+}
+
+impl Peer {
+    fn is_idle(&self) -> bool {
+        self.sends.is_empty() && self.receives.is_empty()
+    }
+}
+
+impl Queue {
+    fn is_empty(&self) -> bool {
+        self.messages.is_empty()
+    }
+
+    fn push(&mut self, envelope: Envelope, addr: usize) {
+        let Envelope { stamp: Stamp([codes, count, splits]), bytes } = envelope;
+        let header = [codes, count, splits, bytes].map(u64::to_le);
+        self.messages.push_back(Message {
+            envelope,
+            header,
+            payload: Span { addr, len: bytes as _ },
+        });
+    }
+
+    /// Calls `transfer` with what is next on the wire.
+    fn with_spans<R>(&mut self, transfer: impl FnOnce(&[Span]) -> R) -> R {
+        let (mut spans, mut skip) = ([Span::EMPTY; Socket::MAX_SPANS], self.passed);
+        for (pair, message) in spans.chunks_exact_mut(2).zip(&mut self.messages) {
+            let header = Span { addr: &raw mut message.header as usize, len: HEADER };
+            pair[0] = header.window(skip, usize::MAX);
+            pair[1] = message.payload.window(skip.saturating_sub(HEADER), usize::MAX);
+            skip = 0;
+        }
+        transfer(&spans[..Socket::MAX_SPANS.min(2 * self.messages.len())])
+    }
+
+    /// Notes that `bytes` have passed, and shows `check` each message whose header has.
+    fn pass(&mut self, bytes: usize, check: impl Fn(&Message) -> Step) -> Step {
+        self.passed += bytes;
+        while let Some(message) = self.messages.front().filter(|_| self.passed >= HEADER) {
+            check(message)?;
+            let Some(beyond) = self.passed.checked_sub(HEADER + message.payload.len) else { break };
+            self.passed = beyond;
+            self.messages.pop_front();
+        }
+        Ok(())
+    }
+}
+
+impl Message {
+    fn check(&self, receiver: Rank, sender: Rank) -> Step {
+        let [codes, count, splits, bytes] = self.header.map(u64::from_le);
+        self.envelope.check(
+            receiver,
+            sender,
+            Envelope { stamp: Stamp([codes, count, splits]), bytes },
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use rsccl_core::{Op, Signature};
+
+    /// Moves at most `limit` bytes from the front of one queue to the front of the other.
+    fn relay(sends: &mut Queue, receives: &mut Queue, limit: usize, flip: Option<usize>) -> Step {
+        let addresses = |spans: &[Span]| -> Vec<usize> {
+            spans.iter().flat_map(|span| span.addr..span.addr + span.len).take(limit).collect()
+        };
+        let (from, to) = (sends.with_spans(addresses), receives.with_spans(addresses));
+        for (index, (&from, &to)) in from.iter().zip(&to).enumerate() {
+            // SAFETY: both addresses lie in live headers or payloads.
+            unsafe { *(to as *mut u8) = *(from as *const u8) ^ u8::from(flip == Some(index)) };
+        }
+        sends.pass(from.len().min(to.len()), |_| Ok(()))?;
+        receives.pass(from.len().min(to.len()), |message| message.check(0, 1))
+    }
+
+    fn queue(payloads: &mut [Vec<u8>]) -> Queue {
+        let (mut queue, stamp) = (Queue::default(), Stamp::of(&Signature::of(&Op::barrier())));
+        for payload in payloads {
+            queue.push(Envelope { stamp, bytes: payload.len() as u64 }, payload.as_mut_ptr() as _);
+        }
+        queue
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        #[test]
+        fn messages_survive_any_fragmentation(
+            mut sent in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..80), 1..20),
+            limits in prop::collection::vec(1..300usize, 1..10),
+        ) {
+            let mut received: Vec<_> = sent.iter().map(|payload| vec![0; payload.len()]).collect();
+            let (mut sends, mut receives) = (queue(&mut sent), queue(&mut received));
+            for &limit in limits.iter().cycle() {
+                prop_assert_eq!(relay(&mut sends, &mut receives, limit, None), Ok(()));
+                if receives.is_empty() {
+                    break;
+                }
+            }
+            prop_assert_eq!(sent, received);
+        }
+
+        #[test]
+        fn no_changed_envelope_is_accepted(flip in 0..HEADER, len in 0..50usize) {
+            let (mut sent, mut received) = ([vec![1; len]], [vec![0; len]]);
+            let (mut sends, mut receives) = (queue(&mut sent), queue(&mut received));
+            prop_assert!(relay(&mut sends, &mut receives, HEADER, Some(flip)).is_err());
+        }
+    }
+}

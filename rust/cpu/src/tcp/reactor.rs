@@ -1,0 +1,237 @@
+//! The thread that dials, accepts and shakes hands, and that turns ready sockets into rings.
+
+use super::{Link, Socket, Switchboard};
+use crate::shm::{OwnBell, Topics};
+use rsccl_core::{Rank, Roster};
+use rsccl_net::{Claim, Endpoint, Handshake, Listener, Refusal, Secret, Stream};
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::io;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// Lower tokens are the [`Topics`] that a socket is watched for.
+const NUDGE: u64 = 1 << 32;
+const LISTENER: u64 = NUDGE + 1;
+
+/// How many callers may be waiting that have not yet named this group, and for how long. A member
+/// that is dropped with them dials again.
+const MAX_STRANGERS: usize = 64;
+const STRANGER_LIFETIME: Duration = Duration::from_secs(10);
+const DIALS: u32 = 5;
+const HOUSEKEEPING: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+
+/// Mixed into the group's id, these say what a connection is for.
+const FOR_COLLECTIVES: u128 = 1;
+const FOR_SENDS: u128 = 2;
+
+pub struct Reactor {
+    switchboard: Arc<Switchboard>,
+    listener: Listener,
+    peers: Vec<Endpoint>,
+    group: u128,
+    secret: Secret,
+    rank: Rank,
+    bell: OwnBell,
+    /// By token, so the oldest come first.
+    greetings: BTreeMap<u64, Greeting>,
+    next_token: u64,
+    /// Accepting failed, most likely for lack of descriptors, and is to be tried again.
+    accept_failed: bool,
+}
+
+/// A connection in its handshake.
+struct Greeting {
+    stream: Stream,
+    handshake: Handshake,
+    role: Role,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Dialer {
+        link: Link,
+        attempt: u32,
+    },
+    Stranger {
+        since: Instant,
+    },
+    /// It has named the group, which only members can, so it may be as slow as it likes.
+    Caller,
+}
+
+impl Reactor {
+    pub fn new(
+        switchboard: Arc<Switchboard>,
+        listener: Listener,
+        peers: Vec<Endpoint>,
+        roster: &Roster,
+        bell: OwnBell,
+    ) -> io::Result<Self> {
+        let poller = &*switchboard.epoll;
+        epoll::add(poller, &switchboard.nudge, EventData::new_u64(NUDGE), EventFlags::IN)?;
+        epoll::add(poller, &listener, EventData::new_u64(LISTENER), once(EventFlags::IN))?;
+        Ok(Self {
+            group: roster.id,
+            secret: roster.secret,
+            rank: roster.rank,
+            greetings: BTreeMap::new(),
+            next_token: LISTENER + 1,
+            accept_failed: false,
+            switchboard,
+            listener,
+            peers,
+            bell,
+        })
+    }
+
+    pub fn run(mut self) {
+        let mut events = Vec::with_capacity(64);
+        loop {
+            let has_chores = self.accept_failed || self.strangers().next().is_some();
+            let limit = has_chores.then_some(&HOUSEKEEPING);
+            let _ = epoll::wait(&*self.switchboard.epoll, spare_capacity(&mut events), limit);
+            if self.accept_failed {
+                self.accept();
+            }
+            for event in events.drain(..) {
+                match event.data.u64() {
+                    NUDGE => match self.switchboard.take_requests() {
+                        Some(links) => links.into_iter().for_each(|link| self.dial(link, 1)),
+                        None => return,
+                    },
+                    LISTENER => self.accept(),
+                    token @ NUDGE.. => self.greet(token),
+                    topics => NonZeroU32::new(topics as u32)
+                        .into_iter()
+                        .for_each(|topics| self.bell.ring(Topics(topics))),
+                }
+            }
+            self.drop_strangers();
+        }
+    }
+
+    fn dial(&mut self, link: Link, attempt: u32) {
+        let (purpose, to) = match link {
+            Link::Collectives(peer) => (FOR_COLLECTIVES, peer),
+            Link::SendsTo(peer) | Link::SendsFrom(peer) => (FOR_SENDS, peer),
+        };
+        let claim = Claim { group: self.group ^ purpose, from: self.rank, to };
+        let (handshake, role) =
+            (Handshake::dial(claim, &self.secret), Role::Dialer { link, attempt });
+        let dialed = rsccl_net::connect(&self.peers[to]);
+        if let Err(cause) =
+            dialed.and_then(|stream| self.begin(Greeting { stream, handshake, role }))
+        {
+            self.give_up(link, cause.into());
+        }
+    }
+
+    fn accept(&mut self) {
+        for _ in 0..MAX_STRANGERS / 2 {
+            match self.listener.accept() {
+                Ok(None) => break,
+                Ok(Some(stream)) => {
+                    let role = Role::Stranger { since: Instant::now() };
+                    let _ = self.begin(Greeting { stream, handshake: Handshake::accept(), role });
+                }
+                Err(cause) => {
+                    if !std::mem::replace(&mut self.accept_failed, true) {
+                        tracing::warn!("cannot accept connections from other ranks: {cause}");
+                    }
+                    return;
+                }
+            }
+        }
+        self.accept_failed = false;
+        let (poller, token) = (&*self.switchboard.epoll, EventData::new_u64(LISTENER));
+        let _ = epoll::modify(poller, &self.listener, token, once(EventFlags::IN));
+    }
+
+    fn begin(&mut self, greeting: Greeting) -> io::Result<()> {
+        let token = self.next_token;
+        self.next_token += 1;
+        let silent = once(EventFlags::empty());
+        epoll::add(&*self.switchboard.epoll, &greeting.stream, EventData::new_u64(token), silent)?;
+        self.greetings.insert(token, greeting);
+        self.greet(token);
+        Ok(())
+    }
+
+    fn greet(&mut self, token: u64) {
+        let Some(mut greeting) = self.greetings.remove(&token) else { return };
+        let role = Cell::new(greeting.role);
+        let secret_for = |claim: &Claim| {
+            self.link_of(claim)?;
+            role.set(Role::Caller);
+            Some(self.secret)
+        };
+        match (greeting.handshake.advance(&*greeting.stream, secret_for), role.get()) {
+            (Ok(None), role) => {
+                let writes = greeting.handshake.wants_write();
+                let flags = once(if writes { EventFlags::OUT } else { EventFlags::IN });
+                let poller = &*self.switchboard.epoll;
+                let _ = epoll::modify(poller, &greeting.stream, EventData::new_u64(token), flags);
+                self.greetings.insert(token, Greeting { role, ..greeting });
+            }
+            (Ok(Some(claim)), role) => {
+                let link = match role {
+                    Role::Dialer { link, .. } => link,
+                    _ => self.link_of(&claim).expect("the claim was checked"),
+                };
+                let socket = Socket::new(greeting.stream, self.switchboard.epoll.clone());
+                self.settle(link, Ok(socket));
+            }
+            (Err(Refusal::Io(cause)), Role::Dialer { link, attempt })
+                if attempt < DIALS && cause.kind() != io::ErrorKind::ConnectionRefused =>
+            {
+                self.dial(link, attempt + 1);
+            }
+            (Err(refusal), Role::Dialer { link, .. }) => self.give_up(link, refusal),
+            (Err(refusal), _) => tracing::debug!("dropped an incoming connection: {refusal}"),
+        }
+    }
+
+    fn link_of(&self, claim: &Claim) -> Option<Link> {
+        match claim.group ^ self.group {
+            _ if claim.to != self.rank || claim.from >= self.peers.len() => None,
+            FOR_COLLECTIVES => Some(Link::Collectives(claim.from)),
+            FOR_SENDS => Some(Link::SendsFrom(claim.from)),
+            _ => None,
+        }
+    }
+
+    fn give_up(&self, link: Link, cause: Refusal) {
+        let (Link::Collectives(peer) | Link::SendsTo(peer) | Link::SendsFrom(peer)) = link;
+        self.settle(link, Err(format!("connecting to {} failed: {cause}", self.peers[peer])));
+    }
+
+    fn settle(&self, link: Link, outcome: Result<Socket, String>) {
+        self.switchboard.settle(link, outcome);
+        self.bell.ring(Topics::COLLECTIVES | Topics::TRANSFERS);
+    }
+
+    fn strangers(&self) -> impl DoubleEndedIterator<Item = (u64, Instant)> {
+        self.greetings.iter().filter_map(|(&token, greeting)| match greeting.role {
+            Role::Stranger { since } => Some((token, since)),
+            _ => None,
+        })
+    }
+
+    fn drop_strangers(&mut self) {
+        let unwelcome = self.strangers().rev().enumerate().filter_map(|(newer, (token, since))| {
+            (newer >= MAX_STRANGERS || since.elapsed() > STRANGER_LIFETIME).then_some(token)
+        });
+        for token in unwelcome.collect::<Vec<_>>() {
+            self.greetings.remove(&token);
+        }
+    }
+}
+
+fn once(flags: EventFlags) -> EventFlags {
+    flags | EventFlags::ONESHOT
+}
