@@ -12,6 +12,7 @@ mod signature;
 mod store;
 mod symptom;
 mod validate;
+pub mod watch;
 
 pub use completion::{Completion, Done, Interrupt, Outcome};
 pub use dtype::{DType, Factor, ReduceOp};

@@ -1,0 +1,51 @@
+//! What a rank publishes about itself.
+
+use crate::process::Process;
+use rsccl_net::{Endpoint, Secret};
+use serde::{Deserialize, Serialize};
+
+/// Names one rank of one group within its process. Random, so it never outlives them.
+pub type SeatId = u64;
+
+/// How to reach a rank. It goes into the store, where other versions of rsccl must be able to read it
+/// in order to say that they differ, so a change of layout needs a new [`Contact::FORMAT`].
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Contact {
+    pub endpoint: Endpoint,
+    /// Names the listener. All of a process's groups share it, and share connections.
+    pub node: u128,
+    pub key: Secret,
+    pub seat: SeatId,
+}
+
+impl Contact {
+    const FORMAT: u8 = 1;
+
+    pub fn encode(&self) -> Vec<u8> {
+        encode(&(Self::FORMAT, self))
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes(bytes.strip_prefix(&[Self::FORMAT])?).ok()
+    }
+}
+
+/// What every rank learns of every other.
+#[derive(Serialize, Deserialize)]
+pub struct Card {
+    pub peer: Peer,
+    pub host_id: String,
+    pub transport: Vec<u8>,
+}
+
+/// The part of a card that the control plane keeps.
+#[derive(Serialize, Deserialize)]
+pub struct Peer {
+    pub contact: Contact,
+    pub host_name: String,
+    pub process: Process,
+}
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("plain data always serializes")
+}

@@ -1,0 +1,192 @@
+//! The one control thread of a process. It runs while any group of two or more ranks exists.
+
+use crate::card::SeatId;
+use crate::process::{Health, Process};
+use crate::record::Globals;
+use crate::seat::{Joiner, Notice, Runner};
+use crate::switchboard::{Switchboard, WAKER};
+use mio::{Events, Poll, Waker};
+use parking_lot::{Condvar, Mutex};
+use rsccl_core::watch::{Surroundings, TICK, Watch};
+use rsccl_core::{Error, Result};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+/// How long the last farewells may take to arrive.
+const LINGER: Duration = Duration::from_millis(500);
+const TICKS_PER_HEALTH_CHECK: u64 = 4;
+
+pub struct Hub {
+    shared: Arc<Shared>,
+    waker: Waker,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    /// Signalled when a seat that is joining has heard something.
+    news: Condvar,
+}
+
+pub struct State {
+    pub board: Switchboard,
+    pub joiners: HashMap<SeatId, Joiner>,
+    pub runners: HashMap<SeatId, Runner>,
+    pub notices: Vec<Notice>,
+    closing_since: Option<Instant>,
+}
+
+impl Hub {
+    pub fn acquire() -> Result<Arc<Self>> {
+        let mut current = Globals::get().hub.lock();
+        let hub = current.upgrade().map_or_else(|| Self::start().map(Arc::new), Ok)?;
+        *current = Arc::downgrade(&hub);
+        Ok(hub)
+    }
+
+    fn start() -> Result<Self> {
+        let failed = |cause| Error::system("starting the control thread", cause);
+        let poll = Poll::new().map_err(failed)?;
+        let waker = Waker::new(poll.registry(), WAKER).map_err(failed)?;
+        let state = State {
+            board: Switchboard::new(poll.registry().try_clone().map_err(failed)?)?,
+            joiners: HashMap::new(),
+            runners: HashMap::new(),
+            notices: Vec::new(),
+            closing_since: None,
+        };
+        let shared = Arc::new(Shared { state: Mutex::new(state), news: Condvar::new() });
+        let theirs = shared.clone();
+        let builder = thread::Builder::new().name("rsccl-control".into());
+        let thread = builder.spawn(move || theirs.run(poll)).map_err(failed)?;
+        Ok(Self { shared, waker, thread: Some(thread) })
+    }
+
+    /// Makes a change on the caller's thread, and sends what follows from it before returning.
+    pub fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        self.shared.with(change)
+    }
+
+    pub fn drive(&self, seat: SeatId, step: impl FnOnce(&mut Watch, &dyn Surroundings)) {
+        self.with(|State { board, runners, notices, .. }| {
+            if let Some(runner) = runners.get_mut(&seat) {
+                runner.drive(board, notices, step);
+            }
+        });
+    }
+
+    /// Sleeps for at most `limit`, until `is_ready` holds for a seat that is joining. Returns
+    /// whether it does.
+    pub fn wait(&self, seat: SeatId, limit: Duration, is_ready: impl Fn(&Joiner) -> bool) -> bool {
+        let must_wait =
+            |state: &mut State| state.joiners.get(&seat).is_some_and(|it| !is_ready(it));
+        let mut state = self.shared.state.lock();
+        self.shared.news.wait_while_for(&mut state, must_wait, limit);
+        !must_wait(&mut state)
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        self.shared.state.lock().closing_since = Some(Instant::now());
+        let _ = self.waker.wake();
+        // A failure's callback may drop the last group on the control thread itself.
+        if let Some(thread) = self.thread.take_if(|it| it.thread().id() != thread::current().id()) {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Shared {
+    fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = change(&mut state);
+        state.settle();
+        if !state.joiners.is_empty() {
+            self.news.notify_all();
+        }
+        let notices = std::mem::take(&mut state.notices);
+        drop(state);
+        for notice in notices {
+            match notice {
+                Notice::Failure(record, error) => record.fail(error),
+                Notice::Warning(text) => tracing::warn!("{text}"),
+            }
+        }
+        result
+    }
+
+    fn run(&self, mut poll: Poll) {
+        let mut events = Events::with_capacity(1024);
+        let (mut next_tick, mut ticks) = (Instant::now() + TICK, 0);
+        loop {
+            let mut limit = next_tick.saturating_duration_since(Instant::now());
+            let mut state = self.state.lock();
+            if let Some(since) = state.closing_since {
+                if state.board.drain() || since.elapsed() > LINGER {
+                    return;
+                }
+                // An acknowledgement is no event.
+                limit = Duration::from_millis(1);
+            }
+            drop(state);
+            // After a signal, and after being stopped, read what has come before judging anyone.
+            if poll.poll(&mut events, Some(limit)).is_err() {
+                continue;
+            }
+            self.with(|state| {
+                events.iter().for_each(|event| state.board.ready(event.token()));
+                if Instant::now() >= next_tick {
+                    (next_tick, ticks) = (Instant::now() + TICK, ticks + 1);
+                    state.settle();
+                    state.tick(ticks % TICKS_PER_HEALTH_CHECK == 0);
+                }
+            });
+        }
+    }
+}
+
+impl State {
+    /// Hands out what has been received, and sends what has been said.
+    fn settle(&mut self) {
+        let Self { board, joiners, runners, notices, .. } = self;
+        joiners.iter_mut().for_each(|(&seat, joiner)| joiner.act(seat, board));
+        while let Some(((seat, peer), event)) = board.events.pop_front() {
+            if let Some(runner) = runners.get_mut(&seat) {
+                runner.handle(peer, event, board, notices);
+            } else if let Some(joiner) = joiners.get_mut(&seat) {
+                joiner.handle(peer, event);
+                joiner.act(seat, board);
+            }
+        }
+        board.flush();
+    }
+
+    fn tick(&mut self, check_health: bool) {
+        let Self { board, runners, notices, .. } = self;
+        let mut dead = HashMap::new();
+        for runner in runners.values_mut() {
+            if check_health {
+                let is_dead = |it| {
+                    *dead.entry(it).or_insert_with_key(|it| Process::health(it) == Health::Dead)
+                };
+                for (peer, event) in runner.dying(is_dead) {
+                    runner.handle(peer, event, board, notices);
+                }
+            }
+            let is_asked = runner.record.is_asked.swap(false, Ordering::Relaxed);
+            runner.drive(board, notices, |watch, local| {
+                watch.tick(local);
+                if is_asked {
+                    watch.explain(local);
+                }
+            });
+        }
+        if check_health {
+            board.sweep();
+        }
+    }
+}

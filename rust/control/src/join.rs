@@ -1,0 +1,231 @@
+//! The joining thread's side of the rendezvous: all that touches the store.
+//!
+//! Each rank writes one key and reads its parent's. Only when time runs out does anyone read more.
+
+use crate::card::{Card, Contact, Peer, SeatId, encode};
+use crate::hub::Hub;
+use crate::member::Member;
+use crate::process::Process;
+use crate::record::Record;
+use crate::seat::{Joiner, Runner};
+use rsccl_core::watch::{Assembly, Naming, Rendezvous};
+use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster, Store};
+use rsccl_net::{host_id, host_name, random};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// How often the interrupt is asked.
+const POLL: Duration = Duration::from_millis(20);
+const KNOCK_AGAIN: Duration = Duration::from_secs(1);
+const LONGEST_ROLL_CALL: Duration = Duration::from_secs(3);
+const ANSWER_TIME: Duration = Duration::from_millis(300);
+/// How long past its timeout a rank waits to be told who is missing.
+const VERDICT_TIME: Duration = Duration::from_secs(5);
+
+pub struct Joining<'a> {
+    /// Used only by the thread that joins, and not after.
+    pub store: &'a dyn Store,
+    pub name: &'a str,
+    pub rank: Rank,
+    /// One for each rank of the group.
+    pub global_ranks: &'a [Rank],
+    /// Becomes this rank's entry in [`Roster::cards`].
+    pub card: Vec<u8>,
+    pub timeout: Duration,
+    pub interrupt: Interrupt<'a>,
+}
+
+/// Returns once every rank of the group has called it.
+pub fn join(mut joining: Joining) -> Result<(Member, Roster)> {
+    let Joining { name, rank, global_ranks, .. } = joining;
+    let naming = Arc::new(Naming { group: name.into(), rank, global_ranks: global_ranks.into() });
+    let (id, secret) = (u128::from_le_bytes(random()), random());
+    let transport = std::mem::take(&mut joining.card);
+    match naming.size() {
+        size if rank >= size => {
+            let message = format!("there is no rank {rank} among {size}");
+            return Err(naming.error(ErrorKind::InvalidArgument, message));
+        }
+        1 => {
+            let roster = Roster { id, secret, rank, hosts: vec![0], cards: vec![transport] };
+            return Ok((Member::new(Record::register(id, naming), None), roster));
+        }
+        _ => {}
+    }
+
+    let hub = Hub::acquire()?;
+    let (process, host_name, host_id) = (Process::this(), host_name(), host_id());
+    let contact = hub.with(|state| {
+        let contact = state.board.add_seat(rank);
+        let card = Card { peer: Peer { contact, host_name, process }, host_id, transport };
+        let joiner = Joiner {
+            naming: naming.clone(),
+            rendezvous: Rendezvous::new(naming.clone(), encode(&card), id, secret),
+            contacts: HashMap::new(),
+            early: Vec::new(),
+        };
+        state.joiners.insert(contact.seat, joiner);
+        contact
+    });
+    let attempt = Attempt { joining, naming, hub, seat: contact.seat, began: Instant::now() };
+    let joined = match attempt.run(&contact) {
+        Ok(outcome) => outcome.and_then(|assembly| attempt.take_seat(assembly)),
+        Err(own) => {
+            attempt.with(|it| it.rendezvous.fail(attempt.naming.for_peers(&own)));
+            Err(attempt.naming.own(&own))
+        }
+    };
+    if joined.is_err() {
+        attempt.hub.with(|state| {
+            state.joiners.remove(&attempt.seat);
+            state.board.remove_seat(attempt.seat);
+        });
+    }
+    joined
+}
+
+struct Attempt<'a> {
+    joining: Joining<'a>,
+    naming: Arc<Naming>,
+    hub: Arc<Hub>,
+    seat: SeatId,
+    began: Instant,
+}
+
+impl Attempt<'_> {
+    /// The outer error is this rank's own, of which the others do not know yet.
+    fn run(&self, contact: &Contact) -> Result<Result<Assembly>> {
+        let timeout = self.joining.timeout;
+        self.joining.store.set(&self.key(self.naming.rank), &contact.encode())?;
+        let mut knocked = None;
+        loop {
+            let waited = self.began.elapsed();
+            let (outcome, sought, must_call_roll) = self.with(|Joiner { rendezvous, .. }| {
+                rendezvous.report();
+                if waited >= timeout {
+                    rendezvous.time_up(timeout);
+                }
+                (rendezvous.outcome.clone(), rendezvous.sought(), rendezvous.must_call_roll())
+            });
+            if let Some(outcome) = outcome {
+                return Ok(outcome);
+            }
+            if must_call_roll {
+                self.call_roll()?;
+            } else if waited >= timeout.saturating_add(VERDICT_TIME) {
+                let message = format!(
+                    "set-up timed out after {timeout:.1?}, and a rank that had joined no longer answers"
+                );
+                return Err(Error::new(ErrorKind::Timeout, message));
+            } else if let Some(parent) = sought {
+                self.seek(parent, &mut knocked)?;
+                let pause = (waited / 8).clamp(Duration::from_micros(100), ANSWER_TIME);
+                self.sleep(pause, |it| it.sought().is_none())?;
+            } else {
+                self.sleep(POLL, Rendezvous::must_call_roll)?;
+            }
+        }
+    }
+
+    fn seek(&self, parent: Rank, knocked: &mut Option<(Contact, Instant)>) -> Result<()> {
+        let Some(contact) = self.look_up(parent)? else { return Ok(()) };
+        if knocked.is_none_or(|(known, when)| known != contact || when.elapsed() > KNOCK_AGAIN) {
+            *knocked = Some((contact, Instant::now()));
+            self.approach(parent, contact, Rendezvous::knock);
+            self.sleep(POLL, |it| !it.awaits(parent))?;
+        }
+        Ok(())
+    }
+
+    /// Each answer accounts for all the ranks below its sender, and those come next in order.
+    fn call_roll(&self) -> Result<()> {
+        let (began, size) = (Instant::now(), self.naming.size());
+        let mut called = 0;
+        while called < size && began.elapsed() < LONGEST_ROLL_CALL {
+            let rank = called;
+            let (is_over, is_present) =
+                self.with(|it| (it.rendezvous.outcome.is_some(), it.rendezvous.is_present(rank)));
+            if is_over {
+                return Ok(());
+            }
+            if !is_present && let Some(contact) = self.look_up(rank)? {
+                self.approach(rank, contact, Rendezvous::call);
+                self.sleep(POLL, |it| !it.awaits(rank))?;
+            }
+            called += 1;
+        }
+        self.sleep(ANSWER_TIME, |it| !(0..called).any(|rank| it.awaits(rank)))?;
+        // Ranks that have just given up on another's word are not missing: wait for that word.
+        self.sleep(2 * POLL, |_| false)?;
+        self.with(|Joiner { rendezvous, contacts, .. }| {
+            rendezvous
+                .give_up(called, |rank| contacts.get(&rank).map(|it| it.endpoint.to_string()));
+        });
+        Ok(())
+    }
+
+    fn take_seat(&self, Assembly { id, secret, cards }: Assembly) -> Result<(Member, Roster)> {
+        let mut roster =
+            Roster { id, secret, rank: self.naming.rank, hosts: vec![], cards: vec![] };
+        let (mut peers, mut hosts) = (Vec::new(), HashMap::new());
+        for bytes in cards {
+            let card: Card = postcard::from_bytes(&bytes)
+                .map_err(|cause| Error::system("reading another rank's card", cause))?;
+            let next = hosts.len() as u32;
+            roster.hosts.push(*hosts.entry(card.host_id).or_insert(next));
+            roster.cards.push(card.transport);
+            peers.push(card.peer);
+        }
+        let record = Record::register(id, self.naming.clone());
+        self.hub.with(|state| {
+            let joiner = state.joiners.remove(&self.seat).expect("the seat is still joining");
+            let linked = joiner.rendezvous.neighbours();
+            let mut runner = Runner::new(self.seat, record.clone(), peers, &linked);
+            runner.drop_stale_links(&mut state.board);
+            runner.drive(&mut state.board, &mut state.notices, |_, _| {});
+            for (peer, event) in joiner.early {
+                runner.handle(peer, event, &mut state.board, &mut state.notices);
+            }
+            state.runners.insert(self.seat, runner);
+        });
+        Ok((Member::new(record, Some((self.hub.clone(), self.seat))), roster))
+    }
+
+    fn key(&self, rank: Rank) -> String {
+        format!("rsccl/{}/contact/{rank}", self.joining.name)
+    }
+
+    fn look_up(&self, rank: Rank) -> Result<Option<Contact>> {
+        Ok(self.joining.store.get(&self.key(rank))?.and_then(|bytes| Contact::decode(&bytes)))
+    }
+
+    fn approach(&self, rank: Rank, contact: Contact, ask: fn(&mut Rendezvous, Rank)) {
+        self.hub.with(|state| {
+            state.board.release_unless((self.seat, rank), contact.seat);
+            let joiner = state.joiners.get_mut(&self.seat).expect("the seat is still joining");
+            joiner.contacts.insert(rank, contact);
+            ask(&mut joiner.rendezvous, rank);
+        });
+    }
+
+    fn with<R>(&self, change: impl FnOnce(&mut Joiner) -> R) -> R {
+        self.hub
+            .with(|it| change(it.joiners.get_mut(&self.seat).expect("the seat is still joining")))
+    }
+
+    /// Until `is_ready` holds, the rendezvous is over or `limit` has passed.
+    fn sleep(&self, limit: Duration, is_ready: impl Fn(&Rendezvous) -> bool) -> Result<()> {
+        let began = Instant::now();
+        let is_ready = |it: &Joiner| it.rendezvous.outcome.is_some() || is_ready(&it.rendezvous);
+        while let Some(left) = limit.checked_sub(began.elapsed()) {
+            if self.hub.wait(self.seat, left.min(POLL), is_ready) {
+                break;
+            }
+            if self.began.elapsed() >= POLL && (self.joining.interrupt)() {
+                return Err(Error::interrupted());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,284 @@
+//! Carries every group's links over as few connections as there are neighbouring processes.
+
+use crate::card::{Contact, SeatId};
+use crate::connection::{Connection, Frame, Link};
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+use rsccl_core::watch::{Loss, Message};
+use rsccl_core::{Error, Rank, Result};
+use rsccl_net::{Claim, Handshake, Listener, Refusal, Secret, Stream, connect, random};
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+pub const WAKER: Token = Token(0);
+const LISTENER: Token = Token(1);
+/// How long a connection may stay unproved, or stay open without links.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Strays must not use up the process's descriptors.
+const MOST_UNPROVED: usize = 256;
+
+pub enum Event {
+    Received(Message),
+    Lost(Loss),
+    /// The peer runs another version of rsccl.
+    Incompatible(String),
+}
+
+struct Route {
+    peer_seat: SeatId,
+    /// The first carries all that is sent. There are two if both ends dialed at once.
+    connections: Vec<Token>,
+}
+
+pub struct Switchboard {
+    registry: Registry,
+    listener: Listener,
+    node: u128,
+    key: Secret,
+    seats: HashMap<SeatId, Rank>,
+    routes: BTreeMap<Link, Route>,
+    connections: HashMap<Token, Connection>,
+    dialed: HashMap<u128, Token>,
+    /// Those with something to write, or that may have to close.
+    touched: BTreeSet<Token>,
+    last_token: Token,
+    pub events: VecDeque<(Link, Event)>,
+}
+
+impl Switchboard {
+    pub fn new(registry: Registry) -> Result<Self> {
+        let listener = Listener::bind()?;
+        registry
+            .register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)
+            .map_err(|cause| Error::system("watching a socket", cause))?;
+        Ok(Self {
+            registry,
+            listener,
+            node: u128::from_le_bytes(random()),
+            key: random(),
+            seats: HashMap::new(),
+            routes: BTreeMap::new(),
+            connections: HashMap::new(),
+            dialed: HashMap::new(),
+            touched: BTreeSet::new(),
+            last_token: LISTENER,
+            events: VecDeque::new(),
+        })
+    }
+
+    pub fn add_seat(&mut self, rank: Rank) -> Contact {
+        let seat = u64::from_le_bytes(random());
+        self.seats.insert(seat, rank);
+        Contact { endpoint: self.listener.endpoint(), node: self.node, key: self.key, seat }
+    }
+
+    pub fn remove_seat(&mut self, seat: SeatId) {
+        self.seats.remove(&seat);
+        let links = self.routes.range((seat, 0)..=(seat, Rank::MAX)).map(|(link, _)| *link);
+        links.collect::<Vec<_>>().into_iter().for_each(|link| self.release(link));
+    }
+
+    /// Opens the link to `contact` if need be. Nothing is written before [`Switchboard::flush`].
+    pub fn send(&mut self, link: Link, contact: Option<&Contact>, message: Message) {
+        if let (false, Some(contact)) = (self.routes.contains_key(&link), contact) {
+            match self.dial(link, contact) {
+                Ok(token) => self.bind(link, contact.seat, token),
+                Err(error) => self.events.push_back((link, Event::Lost(loss(&error, false)))),
+            }
+        }
+        if let (Some(route), Some(&rank)) = (self.routes.get(&link), self.seats.get(&link.0)) {
+            let frame = Frame { to: route.peer_seat, from: link.0, rank, message: Some(message) };
+            self.queue(route.connections[0], &frame);
+        }
+    }
+
+    pub fn release(&mut self, link: Link) {
+        for token in self.routes.remove(&link).into_iter().flat_map(|route| route.connections) {
+            if let Some(connection) = self.connections.get_mut(&token) {
+                connection.links.remove(&link);
+                connection.since = Instant::now();
+                self.touched.insert(token);
+            }
+        }
+    }
+
+    /// Releases the link if it leads to a seat other than `peer_seat`.
+    pub fn release_unless(&mut self, link: Link, peer_seat: SeatId) {
+        if self.routes.get(&link).is_some_and(|route| route.peer_seat != peer_seat) {
+            self.release(link);
+        }
+    }
+
+    pub fn connection(&self, link: Link) -> Option<&Connection> {
+        self.connections.get(&self.routes.get(&link)?.connections[0])
+    }
+
+    pub fn flush(&mut self) {
+        for token in std::mem::take(&mut self.touched) {
+            let Some(connection) = self.connections.get_mut(&token) else { continue };
+            connection.flush();
+            if let Some(node) = connection.dialed
+                && connection.links.is_empty()
+                && connection.backlog() == 0
+                && !connection.is_closing
+            {
+                connection.finish_writing();
+                self.dialed.remove(&node);
+            }
+        }
+    }
+
+    /// Winds down for the end of the process. Returns whether all that was sent has arrived.
+    pub fn drain(&mut self) -> bool {
+        self.connections.retain(|_, connection| {
+            if connection.backlog() > 0 {
+                return true;
+            }
+            if !connection.is_closing {
+                connection.finish_writing();
+            }
+            connection.is_proved() && !connection.is_acknowledged()
+        });
+        self.connections.is_empty()
+    }
+
+    pub fn ready(&mut self, token: Token) {
+        if token == LISTENER {
+            return self.accept();
+        }
+        let Some(connection) = self.connections.get_mut(&token) else { return };
+        let (mut frames, claimed) = (Vec::new(), Cell::new(None));
+        let secret_for = |claim: &Claim| {
+            claimed.set(Some((claim.to as SeatId, claim.from)));
+            (claim.group == self.node).then_some(self.key)
+        };
+        let result = connection.read(secret_for, &mut frames);
+        connection.claimed = connection.claimed.or(claimed.get());
+        self.touched.insert(token);
+        frames.into_iter().for_each(|frame| self.dispatch(token, frame));
+        if let Err(refusal) = result {
+            self.hang_up(token, &refusal);
+        }
+    }
+
+    /// Drops connections that nobody uses, and accepts any that had to wait for a descriptor.
+    pub fn sweep(&mut self) {
+        let expired = |it: &Connection| {
+            let unused = it.links.is_empty() && (it.dialed.is_some() || !it.is_proved());
+            unused && it.since.elapsed() > PATIENCE
+        };
+        let tokens = self.connections.iter().filter(|(_, it)| expired(it)).map(|(token, _)| *token);
+        for token in tokens.collect::<Vec<_>>() {
+            self.hang_up(token, &Refusal::Stranger);
+        }
+        self.accept();
+    }
+
+    fn accept(&mut self) {
+        while let Ok(Some(stream)) = self.listener.accept() {
+            let unproved =
+                self.connections.iter().filter(|(_, it)| !it.is_proved() && it.dialed.is_none());
+            if unproved.clone().count() >= MOST_UNPROVED
+                && let Some(oldest) = unproved.map(|(token, _)| *token).min()
+            {
+                self.connections.remove(&oldest);
+            }
+            if let Ok(token) = self.adopt(stream, Handshake::accept(), None) {
+                self.ready(token);
+            }
+        }
+    }
+
+    fn dial(&mut self, (seat, _): Link, contact: &Contact) -> io::Result<Token> {
+        if let Some(&token) = self.dialed.get(&contact.node) {
+            return Ok(token);
+        }
+        let from = self.seats.get(&seat).copied().unwrap_or_default();
+        let claim = Claim { group: contact.node, from, to: contact.seat as Rank };
+        let handshake = Handshake::dial(claim, &contact.key);
+        let token = self.adopt(connect(&contact.endpoint)?, handshake, Some(contact.node))?;
+        self.dialed.insert(contact.node, token);
+        Ok(token)
+    }
+
+    fn adopt(
+        &mut self,
+        stream: Stream,
+        handshake: Handshake,
+        node: Option<u128>,
+    ) -> io::Result<Token> {
+        self.last_token.0 += 1;
+        let both = Interest::READABLE | Interest::WRITABLE;
+        self.registry.register(&mut SourceFd(&stream.as_raw_fd()), self.last_token, both)?;
+        self.connections.insert(self.last_token, Connection::new(stream, handshake, node));
+        Ok(self.last_token)
+    }
+
+    fn bind(&mut self, link: Link, peer_seat: SeatId, token: Token) {
+        self.release_unless(link, peer_seat);
+        if self.connections.get_mut(&token).is_some_and(|it| it.links.insert(link)) {
+            let route =
+                self.routes.entry(link).or_insert(Route { peer_seat, connections: Vec::new() });
+            route.connections.push(token);
+        }
+    }
+
+    fn queue(&mut self, token: Token, frame: &Frame) {
+        if let Some(connection) = self.connections.get_mut(&token) {
+            connection.queue(frame);
+            self.touched.insert(token);
+        }
+    }
+
+    fn dispatch(&mut self, token: Token, Frame { to, from, rank, message }: Frame) {
+        match message {
+            Some(message) if self.seats.contains_key(&to) => {
+                self.bind((to, rank), from, token);
+                self.events.push_back(((to, rank), Event::Received(message)));
+            }
+            Some(_) => self.queue(token, &Frame { to: from, from: to, rank: 0, message: None }),
+            None => {
+                let mut routes = self.routes.range((to, 0)..=(to, Rank::MAX));
+                if let Some((&link, _)) = routes.find(|(_, route)| route.peer_seat == from) {
+                    self.release(link);
+                    self.events.push_back((link, Event::Lost(Loss::Absent)));
+                }
+            }
+        }
+    }
+
+    fn hang_up(&mut self, token: Token, refusal: &Refusal) {
+        let Some(connection) = self.connections.remove(&token) else { return };
+        if let Some(node) = connection.dialed.filter(|_| !connection.is_closing) {
+            self.dialed.remove(&node);
+        }
+        let event = || match refusal {
+            Refusal::Io(error) => Event::Lost(loss(error, connection.is_proved())),
+            Refusal::Stranger => Event::Lost(Loss::Absent),
+            Refusal::Version(theirs) => Event::Incompatible(theirs.clone()),
+        };
+        if let (Refusal::Version(_), Some(link)) = (refusal, connection.claimed) {
+            self.events.push_back((link, event()));
+        }
+        for link in &connection.links {
+            let Some(route) = self.routes.get_mut(link) else { continue };
+            route.connections.retain(|other| *other != token);
+            if route.connections.is_empty() {
+                self.routes.remove(link);
+                self.events.push_back((*link, event()));
+            }
+        }
+    }
+}
+
+fn loss(error: &io::Error, was_proved: bool) -> Loss {
+    use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+    match error.kind() {
+        UnexpectedEof | ConnectionReset | BrokenPipe if was_proved => Loss::Closed,
+        ConnectionRefused => Loss::Absent,
+        _ => Loss::Broken(error.to_string()),
+    }
+}

@@ -1,0 +1,188 @@
+//! Ranks as threads, over real sockets.
+
+use parking_lot::Mutex;
+use rsccl_control::{Joining, Member, dump_trace, join};
+use rsccl_core::{
+    Buffer, DType, Error, ErrorKind, Kind, Lane, Op, Parts, Rank, Result, Roster, Signature, Store,
+    Supervisor, Symptom,
+};
+use std::collections::HashMap;
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+const LONG: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+struct Memory(Mutex<HashMap<String, Vec<u8>>>);
+
+impl Store for Memory {
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.0.lock().insert(key.into(), value.into());
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        Ok(self.0.lock().get(key).cloned())
+    }
+
+    fn remove(&self, key: &str) -> Result<()> {
+        self.0.lock().remove(key);
+        Ok(())
+    }
+}
+
+/// Joins as each `(rank, size)` at once. Later ones start first, so they meet any stale keys.
+fn attempt(
+    store: &Memory,
+    ranks: &[(Rank, usize)],
+    timeout: Duration,
+) -> Vec<Result<(Member, Roster)>> {
+    rsccl_net::hint_master("127.0.0.1");
+    thread::scope(|scope| {
+        let start = |&(rank, size): &(Rank, usize)| {
+            scope.spawn(move || {
+                let (global_ranks, card) = (&Vec::from_iter(0..size), vec![rank as u8]);
+                let interrupt = &|| false;
+                join(Joining { store, name: "g", rank, global_ranks, card, timeout, interrupt })
+            })
+        };
+        let threads: Vec<_> = ranks.iter().rev().map(start).collect();
+        threads.into_iter().rev().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+fn joined(store: &Memory, size: usize) -> (Vec<Member>, Vec<Roster>) {
+    let ranks: Vec<_> = (0..size).map(|rank| (rank, size)).collect();
+    attempt(store, &ranks, LONG).into_iter().map(Result::unwrap).unzip()
+}
+
+fn group(size: usize) -> Vec<Member> {
+    joined(&Memory::default(), size).0
+}
+
+fn errors(attempts: Vec<Result<(Member, Roster)>>) -> Vec<String> {
+    attempts.into_iter().map(|attempt| attempt.err().expect("it joined").message).collect()
+}
+
+fn all_reduce(count: usize) -> Op {
+    let side = Parts::Whole(Buffer { addr: 64, count });
+    Op { input: side.clone(), output: side, ..Op::new(Kind::AllReduce, DType::F32) }
+}
+
+fn failure(member: &Member) -> Error {
+    let (sender, receiver) = mpsc::channel();
+    member.on_failure(Box::new(move |error| sender.send(error.clone()).unwrap()));
+    receiver.recv_timeout(Duration::from_secs(20)).expect("the group did not fail")
+}
+
+#[test]
+fn ranks_agree_on_a_fresh_roster_whatever_the_store_holds() {
+    let (store, mut ids) = (Memory::default(), Vec::new());
+    for size in [1, 2, 3, 13, 13, 5] {
+        let (_members, rosters) = joined(&store, size);
+        let cards: Vec<_> = (0..size).map(|rank| vec![rank as u8]).collect();
+        for (rank, roster) in rosters.iter().enumerate() {
+            assert_eq!((roster.id, roster.secret), (rosters[0].id, rosters[0].secret));
+            assert_eq!((roster.rank, &roster.cards, &roster.hosts), (rank, &cards, &vec![0; size]));
+        }
+        assert!(!ids.contains(&rosters[0].id));
+        ids.push(rosters[0].id);
+    }
+}
+
+#[test]
+fn set_up_names_exactly_the_ranks_that_never_came() {
+    let store = Memory::default();
+    joined(&store, 8);
+    for (missing, names) in [(vec![0], "rank 0"), (vec![4], "rank 4"), (vec![2, 7], "ranks 2, 7")] {
+        let ranks: Vec<_> = (0..8).filter(|it| !missing.contains(it)).map(|it| (it, 8)).collect();
+        for message in errors(attempt(&store, &ranks, Duration::from_millis(500))) {
+            assert_eq!(
+                message,
+                format!("group g: set-up timed out after 500.0ms: {names} did not join")
+            );
+        }
+    }
+}
+
+#[test]
+fn ranks_that_expect_different_sizes_are_told_so() {
+    for message in errors(attempt(&Memory::default(), &[(0, 2), (1, 3)], LONG)) {
+        assert_eq!(message, "group g: rank 0 expects 2 ranks, but rank 1 expects 3");
+    }
+}
+
+#[test]
+fn everyone_learns_who_aborted() {
+    let members = group(9);
+    let own = members[5].diagnose(Symptom::Known(Error::new(ErrorKind::Aborted, "aborted")));
+    assert_eq!(own.message, "group g: aborted");
+    assert_eq!(failure(&members[2]).message, "group g: rank 5 aborted the group");
+}
+
+#[test]
+fn a_timeout_names_the_absent_rank_and_its_last_call() {
+    let (members, op) = (group(3), all_reduce(4));
+    members.iter().for_each(|member| member.end(member.begin(Lane::Cpu, &Op::barrier(), LONG)));
+    members[0].begin(Lane::Cpu, &op, LONG);
+    members[2].begin(Lane::Cpu, &op, LONG);
+    let (call, after) = (Signature::of(&op), Duration::from_secs(1));
+    let error = members[2].diagnose(Symptom::Stalled {
+        lane: Lane::Cpu,
+        call,
+        after,
+        waiting_for: vec![0],
+    });
+    assert!(
+        error.message.contains("#2 timed out on rank 2 after 1.0s, waiting for rank 1"),
+        "{error}"
+    );
+    assert!(error.message.contains("its last operation here was barrier() #1"), "{error}");
+    assert_eq!(failure(&members[1]), error);
+}
+
+#[test]
+fn leaving_fails_only_those_who_wait_for_the_leaver() {
+    let members = group(2);
+    members[1].end(members[1].begin(Lane::Cpu, &all_reduce(4), LONG));
+    members[1].leave();
+    let ticket = members[0].begin(Lane::Cpu, &all_reduce(4), LONG);
+    thread::sleep(Duration::from_millis(400));
+    members[0].end(ticket);
+    assert_eq!(members[0].failure(), None);
+
+    members[0].begin(Lane::Cpu, &Op::barrier(), LONG);
+    let error = failure(&members[0]);
+    assert!(error.message.contains("rank 0 cannot finish barrier() #2: rank 1, pid "), "{error}");
+}
+
+#[test]
+fn one_bad_gpu_call_among_many_is_found_though_its_rank_leaves_at_once() {
+    let (members, began) = (group(3), Instant::now());
+    for number in 1..=50_000 {
+        for (rank, member) in members.iter().enumerate() {
+            let count = if (rank, number) == (1, 49_999) { 1008 } else { 1000 };
+            member.end(member.begin(Lane::Gpu, &all_reduce(count), LONG));
+        }
+    }
+    members[1].leave();
+    let error = failure(&members[2]);
+    let bad_call = "rank 1 called GPU all_reduce(1008 x float32, SUM) #49999";
+    assert!(error.message.contains(bad_call), "{error} after {:?}", began.elapsed());
+}
+
+#[test]
+fn the_trace_holds_finished_and_unfinished_calls() {
+    let (members, rosters) = joined(&Memory::default(), 1);
+    members[0].end(members[0].begin(Lane::Cpu, &all_reduce(4), LONG));
+    members[0].begin(Lane::Gpu, &Op::barrier(), LONG);
+    let path = dump_trace(Some(env!("CARGO_TARGET_TMPDIR").as_ref())).unwrap();
+    let trace: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    std::fs::remove_file(path).unwrap();
+    let id = format!("{:032x}", rosters[0].id);
+    let group = trace["groups"].as_array().unwrap().iter().find(|it| it["id"] == *id).unwrap();
+    let calls = &group["operations"];
+    assert_eq!(calls[0]["call"], "all_reduce(4 x float32, SUM)");
+    assert!(calls[0]["ended_us"].is_u64() && calls[1]["ended_us"].is_null());
+}

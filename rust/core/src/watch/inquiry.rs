@@ -1,0 +1,94 @@
+//! One round of asking every rank where it stands.
+//!
+//! The question floods the overlay, and answers return along the path by which it first came. A rank
+//! that does not pass the question on is reported by its neighbours. When many ranks ask at once, all
+//! rounds but one die out, so the cost is that of one.
+
+use super::blame::{Evidence, Question};
+use super::overlay::Overlay;
+use super::{Call, Elsewhere, Message, Round, Silence, Status};
+use crate::Rank;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+/// When neighbours are reported as silent. It leaves time for a delayed TCP acknowledgement.
+const WITNESS: Duration = Duration::from_millis(300);
+/// When the origin stops waiting for ranks whose silence has been explained.
+pub(super) const USUAL: Duration = Duration::from_millis(450);
+/// When it stops waiting at all.
+pub(super) const LONGEST: Duration = Duration::from_millis(1000);
+/// When the others stop waiting for the origin.
+const ABANDONED: Duration = Duration::from_millis(1400);
+
+pub(super) struct Inquiry {
+    pub round: Round,
+    pub began: Duration,
+    pub role: Role,
+    silent: BTreeSet<Rank>,
+    /// The parts of the last answer that are worth a new one when they change.
+    answered: Option<(bool, Option<String>)>,
+}
+
+pub(super) enum Role {
+    Origin(Question, Evidence),
+    Relay { toward_origin: Rank },
+}
+
+impl Inquiry {
+    pub fn join(round: Round, role: Role, overlay: &mut Overlay, now: Duration) -> Self {
+        overlay.flood(&Message::Inquire(round));
+        Self { round, began: now, role, silent: overlay.links().collect(), answered: None }
+    }
+
+    pub fn is_abandoned(&self, now: Duration) -> bool {
+        matches!(self.role, Role::Relay { .. }) && now >= self.began + ABANDONED
+    }
+
+    pub fn heard(&mut self, peer: Rank) {
+        self.silent.remove(&peer);
+    }
+
+    pub fn answer(&mut self, rank: Rank, status: Status, overlay: &mut Overlay) {
+        let cause = match &status.elsewhere {
+            Some(Elsewhere::Waiting { cause, .. }) => Some(cause.clone().unwrap_or_default()),
+            Some(Elsewhere::Failed(error)) => Some(error.clone()),
+            _ => None,
+        };
+        let gist = Some((status.stalled, cause));
+        if self.answered != gist {
+            self.answered = gist;
+            self.pass_on(Message::Answer(self.round, rank, Box::new(status)), overlay);
+        }
+    }
+
+    pub fn witness(
+        &mut self,
+        now: Duration,
+        overlay: &mut Overlay,
+        observe: impl Fn(Rank) -> (Silence, Option<Call>),
+    ) {
+        if now >= self.began + WITNESS && !self.silent.is_empty() {
+            let report = |rank| (rank, observe(rank));
+            let reports = std::mem::take(&mut self.silent).into_iter().map(report);
+            let reports = reports.map(|(rank, (silence, last))| (rank, silence, last)).collect();
+            self.pass_on(Message::Witness(self.round, reports), overlay);
+        }
+    }
+
+    /// Takes an answer or a witness's report one step toward the origin.
+    pub fn pass_on(&mut self, message: Message, overlay: &mut Overlay) {
+        match (&mut self.role, message) {
+            (Role::Relay { toward_origin }, message) => overlay.send(*toward_origin, message),
+            (Role::Origin(_, evidence), Message::Answer(_, rank, status)) => {
+                evidence.answers.insert(rank, *status);
+            }
+            (Role::Origin(_, evidence), Message::Witness(_, reports)) => {
+                for (rank, silence, last) in reports {
+                    let known = evidence.silences.entry(rank).or_insert((silence, last));
+                    *known = (known.0.max(silence), known.1.or(last));
+                }
+            }
+            _ => {}
+        }
+    }
+}

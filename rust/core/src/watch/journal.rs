@@ -1,0 +1,269 @@
+//! One rank's record of its calls in one group. Every call passes through here.
+
+use super::audit::{Channel, Check};
+use crate::{Kind, Lane, Op, Parts, Rank, Signature};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::time::Duration;
+
+/// How many finished calls are remembered.
+const HISTORY: usize = 2048;
+
+/// A reading of a counter that runs at a steady rate.
+pub type Stamp = u64;
+
+/// The present, for turning stamps into ages.
+#[derive(Clone, Copy)]
+pub struct Now {
+    pub stamp: Stamp,
+    pub seconds_per_tick: f64,
+}
+
+impl Now {
+    pub fn since(self, stamp: Stamp) -> Duration {
+        Duration::from_secs_f64(self.stamp.saturating_sub(stamp) as f64 * self.seconds_per_tick)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Call {
+    pub lane: Lane,
+    /// Counts from one: among the lane's collectives, or its sends to or receives from this peer.
+    pub number: u64,
+    pub signature: Signature,
+}
+
+impl Call {
+    pub fn is_collective(&self) -> bool {
+        !self.signature.kind.is_point_to_point()
+    }
+}
+
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let device = if self.lane == Lane::Gpu { "GPU " } else { "" };
+        write!(f, "{device}{} #{}", self.signature, self.number)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    pub call: Call,
+    pub timeout: Duration,
+    pub began: Stamp,
+}
+
+/// Names a call from its beginning to its end.
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket {
+    slot: u32,
+    /// Enough of the stamp to tell the call from a later one in the same slot.
+    began: u32,
+}
+
+impl From<Ticket> for u64 {
+    fn from(ticket: Ticket) -> Self {
+        u64::from(ticket.slot) << 32 | u64::from(ticket.began)
+    }
+}
+
+impl From<u64> for Ticket {
+    fn from(number: u64) -> Self {
+        Self { slot: (number >> 32) as u32, began: number as u32 }
+    }
+}
+
+/// How many sends and receives a rank has begun with one peer, by lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Transfers {
+    pub sends: [u64; 2],
+    pub receives: [u64; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Aged {
+    pub call: Call,
+    pub age: Duration,
+    pub timeout: Duration,
+}
+
+/// Where a rank stands in a group.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Activity {
+    /// How many it has begun, by lane.
+    pub collectives: [u64; 2],
+    pub last: Option<Aged>,
+    /// The first unfinished call of each queue, longest wait first.
+    pub waiting: Vec<Aged>,
+}
+
+pub struct Journal {
+    rank: Rank,
+    size: usize,
+    collectives: [u64; 2],
+    /// When a collective last ended. Until then the next one was only queued.
+    advanced: [Stamp; 2],
+    /// By peer, then one more for receives from any source. Empty until the first is needed.
+    transfers: Vec<Transfers>,
+    pending: Vec<Option<Entry>>,
+    free_slots: Vec<usize>,
+    history: VecDeque<(Entry, Stamp)>,
+    unchecked: Vec<Check>,
+}
+
+impl Journal {
+    pub fn new(rank: Rank, size: usize) -> Self {
+        Self {
+            rank,
+            size,
+            collectives: [0; 2],
+            advanced: [0; 2],
+            transfers: Vec::new(),
+            pending: Vec::new(),
+            free_slots: Vec::new(),
+            history: VecDeque::new(),
+            unchecked: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn begin(&mut self, lane: Lane, op: &Op, timeout: Duration, began: Stamp) -> Ticket {
+        let counter = match op.kind {
+            Kind::Send => &mut self.transfers_with(op.peer).sends,
+            Kind::Recv => &mut self.transfers_with(op.peer).receives,
+            _ => &mut self.collectives,
+        };
+        counter[lane as usize] += 1;
+        let call = Call { lane, number: counter[lane as usize], signature: Signature::of(op) };
+        if lane == Lane::Gpu && self.size > 1 {
+            self.queue_checks(call, op);
+        }
+        let slot = self.free_slots.pop().unwrap_or_else(|| {
+            self.pending.push(None);
+            self.pending.len() - 1
+        });
+        self.pending[slot] = Some(Entry { call, timeout, began });
+        Ticket { slot: slot as u32, began: began as u32 }
+    }
+
+    #[inline]
+    pub fn end(&mut self, ticket: Ticket, ended: Stamp) {
+        let slot = self.pending.get_mut(ticket.slot as usize);
+        let Some(entry) = slot.and_then(|slot| slot.take_if(|it| it.began as u32 == ticket.began))
+        else {
+            return;
+        };
+        self.free_slots.push(ticket.slot as usize);
+        if entry.call.is_collective() {
+            self.advanced[entry.call.lane as usize] = ended;
+        }
+        if self.history.len() == HISTORY {
+            self.history.pop_front();
+        }
+        self.history.push_back((entry, ended));
+    }
+
+    /// Trades the checks queued since the last time for the emptied `spare`, so that a steady
+    /// stream of calls allocates nothing.
+    pub fn swap_checks(&mut self, spare: &mut Vec<Check>) {
+        spare.clear();
+        std::mem::swap(&mut self.unchecked, spare);
+    }
+
+    /// Recent finished calls with their ends, then the unfinished ones.
+    pub fn entries(&self) -> impl Iterator<Item = (Entry, Option<Stamp>)> {
+        let finished = self.history.iter().map(|&(entry, ended)| (entry, Some(ended)));
+        finished.chain(self.pending.iter().flatten().map(|&entry| (entry, None)))
+    }
+
+    pub fn activity(&self, now: Now) -> Activity {
+        let mut last = self.history.back().map(|(entry, _)| entry);
+        let mut heads = BTreeMap::new();
+        for entry in self.pending.iter().flatten() {
+            let Call { lane, number, signature } = entry.call;
+            let direction = (signature.kind == Kind::Send, signature.peer);
+            let queue = (lane as u8, (!entry.call.is_collective()).then_some(direction));
+            let head: &mut &Entry = heads.entry(queue).or_insert(entry);
+            if number < head.call.number {
+                *head = entry;
+            }
+            last = last.filter(|last| last.began > entry.began).or(Some(entry));
+        }
+        let aged = |entry: &Entry, from: Stamp| Aged {
+            call: entry.call,
+            age: now.since(entry.began.max(from)),
+            timeout: entry.timeout,
+        };
+        let at_head = |entry: &Entry| match entry.call.is_collective() {
+            true => aged(entry, self.advanced[entry.call.lane as usize]),
+            false => aged(entry, 0),
+        };
+        let mut waiting: Vec<_> = heads.into_values().map(at_head).collect();
+        waiting.sort_by_key(|call| std::cmp::Reverse(call.age));
+        Activity { collectives: self.collectives, last: last.map(|entry| aged(entry, 0)), waiting }
+    }
+
+    /// The first unfinished call that looks like this.
+    pub fn find(&self, lane: Lane, signature: &Signature) -> Option<Call> {
+        let calls = self.pending.iter().flatten().map(|entry| entry.call);
+        calls.filter(|it| it.lane == lane && it.signature == *signature).min_by_key(|it| it.number)
+    }
+
+    /// The latest call that could not have finished here unless every rank had made it.
+    pub fn last_common(&self) -> Option<Call> {
+        use Kind::*;
+        let mut calls = self.history.iter().rev().map(|(entry, _)| entry.call);
+        calls.find(|call| {
+            matches!(call.signature.kind, AllReduce | AllGather | ReduceScatter | Barrier)
+        })
+    }
+
+    /// With each peer that has any. `None` stands for any source.
+    pub fn transfers(&self) -> Vec<(Option<Rank>, Transfers)> {
+        let used = self.transfers.iter().enumerate().filter(|(_, it)| **it != Transfers::default());
+        used.map(|(peer, counts)| ((peer < self.size).then_some(peer), *counts)).collect()
+    }
+
+    fn transfers_with(&mut self, peer: Option<Rank>) -> &mut Transfers {
+        self.transfers.resize(self.size + 1, Transfers::default());
+        &mut self.transfers[peer.unwrap_or(self.size)]
+    }
+
+    #[inline]
+    fn queue_checks(&mut self, call: Call, op: &Op) {
+        let channel = match op.kind {
+            Kind::Send => Channel::Sends,
+            Kind::Recv => Channel::Receives,
+            _ => Channel::Collectives,
+        };
+        self.unchecked.push(Check { channel, peer: op.peer.unwrap_or(self.rank), call });
+        if matches!(op.kind, Kind::Gather | Kind::Scatter | Kind::AllToAll) {
+            self.queue_parts(call, op);
+        }
+    }
+
+    fn queue_parts(&mut self, call: Call, op: &Op) {
+        let (rank, size) = (self.rank, self.size);
+        let mut queue = |channel, side: &Parts| {
+            let mut part = |peer, count: usize| {
+                let signature = Signature { count: count as u64, ..call.signature };
+                self.unchecked.push(Check { channel, peer, call: Call { signature, ..call } });
+            };
+            match op.peer {
+                Some(root) if root != rank && op.kind.is_rooted() => part(root, side.count()),
+                _ => (0..size)
+                    .filter(|&peer| peer != rank)
+                    .for_each(|peer| part(peer, side.part(peer, size, op.dtype).count)),
+            }
+        };
+        let gives =
+            op.kind == Kind::AllToAll || (op.kind == Kind::Scatter) == (op.peer == Some(rank));
+        if gives {
+            queue(Channel::PartsOut, &op.input);
+        }
+        if !gives || op.kind == Kind::AllToAll {
+            queue(Channel::PartsIn, &op.output);
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! What ranks tell each other. Both ends run the same version of rsccl, so the layout is free.
+
+use super::audit::{Channel, Summary, Tape};
+use super::{Activity, Call, Transfers};
+use crate::{Error, Rank};
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Message {
+    /// A rank asks its parent to take it in. `nonce` tells apart two processes that claim one rank.
+    Knock {
+        size: usize,
+        nonce: u64,
+    },
+    Welcome,
+    /// Goes up the tree.
+    Cards(Vec<(Rank, Vec<u8>)>),
+    /// Goes down the tree.
+    Assembled(Assembly),
+    /// Goes up the tree: somebody below has waited this long, and will wait no more.
+    TimeUp(Duration),
+    RollCall,
+    Present(Vec<Rank>),
+
+    /// Opens a link, or answers that.
+    Hello,
+    Failed(Error),
+    /// The last message on a link.
+    Farewell(Farewell),
+    Departed(Vec<Farewell>),
+    /// The sender's latest call, kept in case it can never answer again.
+    Progress(Call),
+    Calls(Channel, Tape),
+    Inquire(Round),
+    Answer(Round, Rank, Box<Status>),
+    Witness(Round, Vec<(Rank, Silence, Option<Call>)>),
+    /// The end of an inquiry that did not fail the group.
+    Finding(Round, Option<String>),
+}
+
+/// What rank 0 hands out once it has every card.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Assembly {
+    pub id: u128,
+    pub secret: [u8; 32],
+    pub cards: Vec<Vec<u8>>,
+}
+
+/// Everything that a rank did before it left.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Farewell {
+    pub rank: Rank,
+    pub activity: Activity,
+    pub transfers: Vec<(Option<Rank>, Transfers)>,
+    pub summary: Summary,
+    /// The failure of another group that came just before.
+    pub reason: Option<String>,
+}
+
+/// Names an inquiry. Of two that meet, the greater goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Round {
+    pub number: u64,
+    /// Whether it will end in the group's failure.
+    pub fatal: bool,
+    pub origin: std::cmp::Reverse<Rank>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub activity: Activity,
+    /// Whether its own transport has given up too.
+    pub stalled: bool,
+    pub elsewhere: Option<Elsewhere>,
+}
+
+/// What a rank's process is doing in its other groups.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Elsewhere {
+    /// `cause` is that group's own finding, once it has one.
+    Waiting {
+        group: String,
+        call: String,
+        age: Duration,
+        cause: Option<String>,
+    },
+    Failed(String),
+    Active {
+        group: String,
+        call: String,
+        age: Duration,
+    },
+}
+
+/// What a neighbour can tell of a rank that does not answer, from the least telling to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Silence {
+    Unknown,
+    /// Its host does not acknowledge what is sent.
+    Unreachable,
+    /// Its host does.
+    Frozen,
+    /// Its host says that the process can run.
+    Busy,
+    /// Its host says that the process is stopped.
+    Stopped,
+}
+
+/// How a link ended.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Loss {
+    /// The rank's process is no more.
+    Closed,
+    /// The rank is not in the group now. Nothing says how it went.
+    Absent,
+    /// The network failed.
+    Broken(String),
+}
+
+/// What the protocol asks of whoever runs it.
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// Opens a link first if there is none. Messages to one rank arrive in order.
+    Send(Rank, Message),
+    Close(Rank),
+    Warn(String),
+    /// Why the group is waiting, for other groups that wait on this one.
+    Explain(String),
+    Fail(Error),
+}

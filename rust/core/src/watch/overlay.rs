@@ -1,0 +1,74 @@
+//! Which ranks have a link, and how the group stays connected as ranks go.
+//!
+//! A rank links to those a power of two away in either direction. That is about `2 log n` links, a
+//! path of at most `log n` between any two ranks, and many ways around one that has stopped.
+
+use super::{Action, Message};
+use crate::Rank;
+use std::collections::{BTreeMap, BTreeSet};
+
+pub(super) struct Overlay {
+    rank: Rank,
+    size: usize,
+    /// With whether the peer has been heard on it.
+    links: BTreeMap<Rank, bool>,
+    gone: BTreeSet<Rank>,
+    pub actions: Vec<Action>,
+}
+
+impl Overlay {
+    pub fn new(rank: Rank, size: usize, linked: &[Rank]) -> Self {
+        let links = linked.iter().map(|&peer| (peer, true)).collect();
+        Self { rank, size, links, gone: BTreeSet::new(), actions: Vec::new() }
+    }
+
+    pub fn links(&self) -> impl Iterator<Item = Rank> {
+        self.links.keys().copied()
+    }
+
+    pub fn is_gone(&self, rank: Rank) -> bool {
+        self.gone.contains(&rank)
+    }
+
+    /// The links that this rank should open and has not. Those to the next two ranks that remain
+    /// keep a ring whole, however many others have gone.
+    pub fn missing(&self) -> BTreeSet<Rank> {
+        let remains = |peer: &Rank| !self.is_gone(*peer);
+        let ahead = |distance| (self.rank + distance) % self.size;
+        let powers = (0..usize::BITS).map(|k| 1 << k).take_while(|&distance| distance < self.size);
+        let successors = (1..self.size).map(ahead).filter(remains).take(2);
+        let wanted = powers.map(ahead).filter(remains).chain(successors);
+        wanted.filter(|peer| !self.links.contains_key(peer)).collect()
+    }
+
+    /// Returns whether the link is new.
+    pub fn open(&mut self, peer: Rank, heard: bool) -> bool {
+        if self.is_gone(peer) {
+            return false;
+        }
+        let is_new = !self.links.contains_key(&peer);
+        *self.links.entry(peer).or_default() |= heard;
+        is_new
+    }
+
+    /// Returns whether the peer had been heard on the link.
+    pub fn close(&mut self, peer: Rank) -> bool {
+        self.actions.push(Action::Close(peer));
+        self.links.remove(&peer) == Some(true)
+    }
+
+    /// The link itself stays until its last message has come.
+    pub fn mark_gone(&mut self, peer: Rank) {
+        self.gone.insert(peer);
+    }
+
+    pub fn send(&mut self, to: Rank, message: Message) {
+        if self.links.contains_key(&to) {
+            self.actions.push(Action::Send(to, message));
+        }
+    }
+
+    pub fn flood(&mut self, message: &Message) {
+        self.actions.extend(self.links.keys().map(|&peer| Action::Send(peer, message.clone())));
+    }
+}
