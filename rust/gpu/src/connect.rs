@@ -39,7 +39,8 @@ fn connect(channel: &Channel, key: &str) -> Result<()> {
     if channel.peer.is_some() && seat.size == 2 {
         // NCCL connects each direction on first use, and blocks until the peer does the same.
         let (from, peer) = (seat.device.spare_word()?, 1 - seat.rank);
-        let steps = [Step::Send { from, bytes: 1, peer }, Step::Recv { to: from + 1, bytes: 1, peer }];
+        let steps =
+            [Step::Send { from, bytes: 1, peer }, Step::Recv { to: from + 1, bytes: 1, peer }];
         warmed = nccl.launch(comm, channel.stream.get(), &steps);
     }
     if let Err(error) = warmed {

@@ -73,7 +73,11 @@ pub fn reduce(launcher: &Launcher, op: &Op, scratch: usize) -> Result<()> {
     let shares: Vec<_> = (0..size).map(|owner| share(op, &op.output, owner, size)).collect();
     let (input, output) = (Parts::Whole(result), Parts::PerRank(shares));
     let mut steps = Steps::new();
-    launcher.plan_move(&Op { input, output, ..Op::new(Kind::AllGather, op.dtype) }, None, &mut steps)?;
+    launcher.plan_move(
+        &Op { input, output, ..Op::new(Kind::AllGather, op.dtype) },
+        None,
+        &mut steps,
+    )?;
     launcher.run(&steps)
 }
 

@@ -199,7 +199,12 @@ impl Launcher {
             }
             Kind::AllGather => steps.extend((0..size).map(|root| {
                 let (to, bytes) = (output_for(root).addr, output_for(root).bytes(op.dtype));
-                Step::Broadcast { from: if root == rank { input.addr } else { to }, to, bytes, root }
+                Step::Broadcast {
+                    from: if root == rank { input.addr } else { to },
+                    to,
+                    bytes,
+                    root,
+                }
             })),
             Kind::Gather if rank != root => transfer(steps, op.dtype, root, input, nothing),
             Kind::Scatter if rank != root => transfer(steps, op.dtype, root, nothing, output),

@@ -77,6 +77,7 @@ impl Replays {
             watch.seen_at = Some(now);
         }
         let &(call, timeout) = watch.calls.get((value & !SEEN) as usize - 1)?;
-        (now.saturating_duration_since(watch.seen_at?) >= timeout).then(|| Symptom::stalled(Lane::Gpu, call, timeout))
+        (now.saturating_duration_since(watch.seen_at?) >= timeout)
+            .then(|| Symptom::stalled(Lane::Gpu, call, timeout))
     }
 }

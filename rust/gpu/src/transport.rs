@@ -10,8 +10,8 @@ use crate::work::{Leg, Work};
 use crate::{connect, memory};
 use parking_lot::Mutex;
 use rsccl_core::{
-    Error, ErrorKind, Interrupt, Kind, Lane, Op, Rank, Result, Roster, Signature, Store, Supervisor,
-    Symptom,
+    Error, ErrorKind, Interrupt, Kind, Lane, Op, Rank, Result, Roster, Signature, Store,
+    Supervisor, Symptom,
 };
 use smallvec::{SmallVec, smallvec};
 use std::sync::{Arc, OnceLock};
@@ -94,7 +94,11 @@ impl Transport {
     ) -> Self {
         let (id, rank, size) = (roster.id, roster.rank, roster.size());
         let group = Shared { id, rank, size, config, store, journal, failure: OnceLock::new() };
-        Self { group: group.into(), channels: Mutex::default(), open_device: Box::new(Device::open) }
+        Self {
+            group: group.into(),
+            channels: Mutex::default(),
+            open_device: Box::new(Device::open),
+        }
     }
 
     /// Enqueues validated operations, at least one.
@@ -129,11 +133,7 @@ impl Transport {
 
     /// Launches each share on its channel. Only the first can hold collectives.
     #[inline]
-    fn dispatch(
-        &self,
-        shares: &[(Arc<Channel>, &[Op])],
-        call: &Call,
-    ) -> Result<Option<Arc<Work>>> {
+    fn dispatch(&self, shares: &[(Arc<Channel>, &[Op])], call: &Call) -> Result<Option<Arc<Work>>> {
         let (first, first_ops) = &shares[0];
         let device = first.seat.device;
         let scratch = match first.seat.scratch_bytes(first_ops) {
@@ -202,7 +202,7 @@ impl Transport {
         let is_over = || !channel.is_connecting() || self.group.failure.get().is_some();
         if !poll_until(timeout, interrupt, is_over).map_err(|error| self.group.report(error))? {
             let stalled = Symptom::stalled(Lane::Gpu, Signature::of(op), timeout);
- return Err(self.group.journal.diagnose(stalled));
+            return Err(self.group.journal.diagnose(stalled));
         }
         self.group.failure.get().cloned().map_or(Ok(()), Err)
     }

@@ -54,7 +54,8 @@ impl Work {
     pub fn poll(&self) -> Option<&Outcome> {
         let is_reached = |leg: &Leg| {
             let device = leg.channel.seat.device;
-            let query = || device.enter().and_then(|_entered| device.cuda.is_reached(leg.end.get()));
+            let query =
+                || device.enter().and_then(|_entered| device.cuda.is_reached(leg.end.get()));
             leg.is_launched() && query() == Ok(true)
         };
         if self.completion.outcome().is_none() && self.legs.iter().all(is_reached) {
@@ -68,15 +69,25 @@ impl Work {
         poll_for(limit, || self.poll().is_some());
     }
 
-    /// Makes `stream` wait for the work. This thread waits only for a communicator that is still
-    /// connecting, or for failed work to let go of its buffers.
+    /// Notes that a stream of the caller's will read the results, and says whether it has anything
+    /// to wait for. This thread waits only for a communicator that is still connecting, or for
+    /// failed work to let go of its buffers.
     #[inline]
-    pub fn order_before(&self, stream: Stream, interrupt: Interrupt) -> Result<()> {
+    fn promise(&self, interrupt: Interrupt) -> Result<bool> {
         let is_sound = || self.failure().is_none() && self.is_launched();
         poll_until(Duration::MAX, interrupt, || is_sound() || self.completion.outcome().is_some())?;
+        self.promised.store(true, Relaxed);
         match self.completion.outcome() {
-            Some(outcome) if !self.captured => return outcome.clone().map(drop),
-            _ => self.promised.store(true, Relaxed),
+            Some(outcome) if !self.captured => outcome.clone().map(|_| false),
+            _ => Ok(true),
+        }
+    }
+
+    /// Makes `stream` wait for the work.
+    #[inline]
+    pub fn order_before(&self, stream: Stream, interrupt: Interrupt) -> Result<()> {
+        if !self.promise(interrupt)? {
+            return Ok(());
         }
         let device = self.legs[0].channel.seat.device;
         let _entered = device.enter()?;
@@ -84,12 +95,13 @@ impl Work {
         elsewhere.try_for_each(|leg| device.cuda.wait(stream, leg.end.get()))
     }
 
-    /// The stream that runs the work, if nothing else is queued behind the work there.
-    pub fn own_stream(&self) -> Option<Stream> {
-        match &self.legs[..] {
+    /// The stream that runs the work, if the work is the last thing queued there.
+    pub fn own_stream(&self, interrupt: Interrupt) -> Result<Option<Stream>> {
+        self.promise(interrupt)?;
+        Ok(match &self.legs[..] {
             [leg] if leg.launch.load(Acquire) == leg.channel.launches() => Some(leg.stream),
             _ => None,
-        }
+        })
     }
 
     /// The streams that run the work, once it is on all of them.

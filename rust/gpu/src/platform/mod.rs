@@ -113,8 +113,13 @@ pub trait Nccl: Send + Sync {
 
     fn allocate(&self, bytes: usize) -> Result<usize>;
     fn free(&self, addr: usize) -> Result<()>;
-    fn register(&self, comm: Comm, addr: usize, bytes: usize, symmetric: bool)
-    -> Result<Registration>;
+    fn register(
+        &self,
+        comm: Comm,
+        addr: usize,
+        bytes: usize,
+        symmetric: bool,
+    ) -> Result<Registration>;
     fn deregister(&self, comm: Comm, registration: Registration) -> Result<()>;
 }
 

@@ -1,0 +1,190 @@
+#include "batch.h"
+
+#include <ATen/ATen.h>
+
+#include <array>
+#include <atomic>
+
+#include "errors.h"
+
+#define RSCCL_REQUIRE(condition, ...) \
+  TORCH_CHECK_VALUE(condition, "rsccl: ", ffi::operation_name(operation.kind), ": ", __VA_ARGS__)
+
+namespace rsccl {
+namespace {
+
+static_assert(c10d::ReduceOp::AVG == 1 && c10d::ReduceOp::PREMUL_SUM == 8);
+
+uint8_t dtypeCode(at::ScalarType dtype) {
+  // One more than the code, so that zero means not asked yet.
+  static std::array<std::atomic<uint8_t>, c10::NumScalarTypes> known;
+  auto& code = known[static_cast<size_t>(dtype)];
+  if (code.load(std::memory_order_relaxed) == 0) {
+    const std::string name(c10::getDtypeNames(dtype).first);
+    code = 1 + engine([&] { return ffi::dtype_code(name, c10::elementSize(dtype)); });
+  }
+  return code.load(std::memory_order_relaxed) - 1;
+}
+
+int64_t extent(const at::Tensor& tensor) {
+  int64_t last = 0;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    last += (tensor.size(dim) - 1) * tensor.stride(dim);
+  }
+  return last + 1;
+}
+
+// Torch's own test knows only strides of zero, and misses `unfold` and its kin.
+bool overlapsItself(const at::Tensor& tensor) {
+  c10::SmallVector<std::pair<int64_t, int64_t>, 6> dims;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.size(dim) > 1) {
+      dims.emplace_back(tensor.stride(dim), tensor.size(dim));
+    }
+  }
+  std::sort(dims.begin(), dims.end());
+  int64_t reach = 1;
+  for (const auto& [stride, size] : dims) {
+    if (stride < reach) {
+      const auto places = at::arange(extent(tensor)).as_strided(tensor.sizes(), tensor.strides());
+      return tensor.numel() > extent(tensor) ||
+             std::get<0>(at::_unique(places)).numel() < tensor.numel();
+    }
+    reach += (size - 1) * stride;
+  }
+  return false;
+}
+
+// Copies below autograd, as the engine writes: no version is bumped, and inference tensors serve.
+void copyValues(const at::Tensor& to, const at::Tensor& from) {
+  at::AutoDispatchBelowADInplaceOrView guard;
+  // Torch has no copy kernel for some of the dtypes that it can hold.
+  if (!to.is_complex() && !to.is_neg() && !from.is_neg() && to.itemsize() <= 2) {
+    const auto bits = to.itemsize() == 1 ? at::kByte : at::kShort;
+    to.view(bits).copy_(from.view(bits));
+  } else {
+    to.copy_(from);
+  }
+}
+
+}  // namespace
+
+void Holdings::copyBack() const {
+  for (const auto& [output, standIn] : standIns) {
+    copyValues(output, standIn);
+  }
+}
+
+void Batch::add(const Operation& operation) {
+  const auto &inputs = operation.input.tensors, &outputs = operation.output.tensors;
+  const auto& some = inputs.empty() ? outputs : inputs;
+  const auto dtype = some.empty() ? at::kByte : some[0].scalar_type();
+  ffi::Descriptor descriptor{.kind = operation.kind,
+                             .dtype = dtypeCode(dtype),
+                             .has_peer = operation.peer.has_value(),
+                             .tag = operation.tag,
+                             .peer = operation.peer.value_or(0),
+                             .factor = 1};
+  // Only the forms that take one tensor pass the very same object for both sides.
+  if (!inputs.empty() && inputs.data() == outputs.data()) {
+    descriptor.input = descriptor.output = addSide(operation, operation.output, dtype, Use::Both);
+  } else {
+    descriptor.input = addSide(operation, operation.input, dtype, Use::Read);
+    descriptor.output = addSide(operation, operation.output, dtype, Use::Write);
+  }
+  if (operation.reduce != nullptr) {
+    RSCCL_REQUIRE(operation.reduce->op_ <= c10d::ReduceOp::PREMUL_SUM, "the reduction is unknown");
+    descriptor.reduce = operation.reduce->op_;
+    if (operation.reduce->op_ == c10d::ReduceOp::PREMUL_SUM) {
+      setFactor(descriptor, *operation.reduce, dtype);
+    }
+  }
+  const bool hasOutputs = !outputs.empty();
+  holdings.results.append((hasOutputs ? outputs : inputs).begin(),
+                          (hasOutputs ? outputs : inputs).end());
+  descriptors.push_back(descriptor);
+}
+
+ffi::Side Batch::addSide(const Operation& operation, const Side& side, at::ScalarType dtype,
+                         Use use) {
+  const size_t first = spans.size();
+  for (const auto& tensor : side.tensors) {
+    RSCCL_REQUIRE(tensor.layout() == at::kStrided && !tensor.is_nested(),
+                  "only all_reduce takes a tensor that is not dense, and only a sparse COO one");
+    RSCCL_REQUIRE(tensor.scalar_type() == dtype, "the tensors mix ", dtype, " and ",
+                  tensor.scalar_type());
+    device = device.value_or(tensor.device());
+    RSCCL_REQUIRE(tensor.device() == device, "the tensors mix ", *device, " and ", tensor.device());
+    RSCCL_REQUIRE(device->is_cpu() || device->is_cuda(), *device, " is neither CPU nor CUDA");
+    spans.push_back({addressOf(operation, tensor, use), static_cast<size_t>(tensor.numel())});
+  }
+  if (!side.splits.empty()) {
+    const auto& tensor = side.tensors[0];
+    const int64_t rows = tensor.dim() > 0 ? tensor.size(0) : 1;
+    const bool fits = *std::min_element(side.splits.begin(), side.splits.end()) >= 0 &&
+                      c10::sum_integers(side.splits) == rows;
+    RSCCL_REQUIRE(fits, "the split sizes ", side.splits, " do not add up to ", rows, " rows");
+    size_t addr = spans.pop_back_val().addr;
+    for (const int64_t split : side.splits) {
+      const size_t count = split == 0 ? 0 : tensor.numel() / rows * split;
+      spans.push_back({addr, count});
+      addr += count * tensor.itemsize();
+    }
+  }
+  return {first, spans.size() - first, side.isList || !side.splits.empty()};
+}
+
+size_t Batch::addressOf(const Operation& operation, const at::Tensor& tensor, Use use) {
+  if (tensor.numel() == 0) {
+    return 0;
+  }
+  const bool isContiguous = tensor.is_contiguous();
+  const size_t end = tensor.storage_offset() + (isContiguous ? tensor.numel() : extent(tensor));
+  RSCCL_REQUIRE(end * tensor.itemsize() <= tensor.storage().nbytes(),
+                "a tensor's storage was freed or shrunk");
+  const auto addr = reinterpret_cast<size_t>(use == Use::Read ? tensor.const_data_ptr()
+                                                              : tensor.mutable_data_ptr());
+  const bool isAligned = (addr & (std::min<size_t>(tensor.itemsize(), 8) - 1)) == 0;
+  if (isContiguous && isAligned && !tensor.is_conj() && !tensor.is_neg()) {
+    if (use == Use::Read) {
+      holdings.others.push_back(tensor);
+    }
+    return addr;
+  }
+  const auto standIn = at::empty(tensor.sizes(), tensor.options());
+  if (use != Use::Read) {
+    RSCCL_REQUIRE(!overlapsItself(tensor), "an output of shape ", tensor.sizes(), " and strides ",
+                  tensor.strides(), " overlaps itself; clone() it first");
+    holdings.standIns.emplace_back(tensor, standIn);
+  }
+  if (use != Use::Write) {
+    copyValues(standIn, tensor);
+  }
+  holdings.others.push_back(standIn);
+  return reinterpret_cast<size_t>(standIn.mutable_data_ptr());
+}
+
+void Batch::setFactor(ffi::Descriptor& descriptor, const c10d::ReduceOp& reduce,
+                      at::ScalarType dtype) {
+  const auto* given = dynamic_cast<c10d::NCCLPreMulSumSupplement*>(reduce.supplement_.get());
+  TORCH_CHECK_VALUE(given != nullptr, "rsccl: PREMUL_SUM was given no factor");
+  const at::Tensor& factor = given->tensor_factor;
+  const auto real = c10::toRealValueType(dtype);
+  if (!factor.defined()) {
+    descriptor.factor = given->double_factor;
+  } else if (factor.is_cuda() && factor.device() == device && c10::elementSize(real) > 1) {
+    // Reading it here would wait for the GPU.
+    holdings.others.push_back(factor.detach().to(real));
+    descriptor.factor_addr = reinterpret_cast<size_t>(holdings.others.back().const_data_ptr());
+  } else {
+    descriptor.factor = factor.item<double>();
+  }
+}
+
+size_t Batch::allocate(size_t bytes) const {
+  const auto options = at::TensorOptions(at::kByte).device(device.value_or(at::kCPU));
+  holdings.others.push_back(at::empty({static_cast<int64_t>(bytes)}, options));
+  return reinterpret_cast<size_t>(holdings.others.back().mutable_data_ptr());
+}
+
+}  // namespace rsccl

@@ -1,0 +1,67 @@
+// Turns the tensors of one call into descriptors. The engine sees only contiguous memory, so any
+// other tensor is stood in for by a copy.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include <optional>
+#include <torch/csrc/distributed/c10d/Types.hpp>
+
+#include "rsccl-bridge/src/ffi.rs.h"
+
+namespace rsccl {
+
+using Tensors = c10::SmallVector<at::Tensor, 2>;
+
+// One tensor, a tensor for each rank, or one tensor that `splits` divides by rows.
+struct Side {
+  Side() = default;
+  Side(const at::Tensor& tensor, at::IntArrayRef splits = {}) : tensors(tensor), splits(splits) {}
+  Side(const std::vector<at::Tensor>& list) : tensors(list), isList(true) {}
+
+  at::TensorList tensors;
+  at::IntArrayRef splits;
+  bool isList = false;
+};
+
+struct Operation {
+  ffi::Kind kind;
+  Side input;
+  Side output;
+  const c10d::ReduceOp* reduce = nullptr;
+  std::optional<int64_t> peer;
+  int tag = 0;
+};
+
+// The tensors that a call needs until it is over.
+struct Holdings {
+  // Gives the outputs that had stand-ins their values.
+  void copyBack() const;
+
+  Tensors results;
+  Tensors others;
+  // Each output that has a stand-in, and the stand-in.
+  c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 0> standIns;
+};
+
+class Batch final : public ffi::Scratch {
+ public:
+  void add(const Operation& operation);
+  size_t allocate(size_t bytes) const override;
+
+  c10::SmallVector<ffi::Descriptor, 1> descriptors;
+  c10::SmallVector<ffi::Span, 2> spans;
+  // That of the tensors, if there are any.
+  std::optional<c10::Device> device;
+  mutable Holdings holdings;
+
+ private:
+  enum class Use { Read, Write, Both };
+
+  ffi::Side addSide(const Operation& operation, const Side& side, at::ScalarType dtype, Use use);
+  size_t addressOf(const Operation& operation, const at::Tensor& tensor, Use use);
+  void setFactor(ffi::Descriptor& descriptor, const c10d::ReduceOp& reduce, at::ScalarType dtype);
+};
+
+}  // namespace rsccl

@@ -1,0 +1,119 @@
+// The classes that Python sees. They derive from torch's, so they are bound with its pybind11.
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "backend.h"
+#include "errors.h"
+
+namespace rsccl {
+namespace {
+
+using namespace pybind11::literals;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+template <typename T, typename Base>
+using Class = py::class_<T, Base, c10::intrusive_ptr<T>>;
+
+void addOptions(py::module_& module) {
+  const auto make = [](bool highPriorityStream, std::optional<int64_t> sharedMemoryBytes,
+                       std::optional<Options::NcclConfig> ncclConfig) {
+    TORCH_CHECK_VALUE(sharedMemoryBytes.value_or(0) >= 0, "rsccl: shared_memory_bytes is negative");
+    auto options = c10::make_intrusive<Options>();
+    options->highPriorityStream = highPriorityStream;
+    options->sharedMemoryBytes = sharedMemoryBytes;
+    options->ncclConfig = ncclConfig.value_or(Options::NcclConfig());
+    engine([&] { ffi::check_options(options->forEngine()); });
+    return options;
+  };
+  const auto copy = [](const Options& self, const py::args&) {
+    return c10::make_intrusive<Options>(self);
+  };
+  Class<Options, c10d::Backend::Options>(module, "Options", "The pg_options of an rsccl group.")
+      .def(py::init(make), py::kw_only(), "high_priority_stream"_a = false,
+           "shared_memory_bytes"_a = py::none(), "nccl_config"_a = py::none())
+      .def_readonly("high_priority_stream", &Options::highPriorityStream)
+      .def_readonly("shared_memory_bytes", &Options::sharedMemoryBytes)
+      .def_readonly("nccl_config", &Options::ncclConfig)
+      .def("__copy__", copy)
+      .def("__deepcopy__", copy);
+}
+
+// Torch's own binding of `exception` cannot convert what it returns.
+py::object exceptionOf(const Work& work) {
+  try {
+    if (const auto error = work.exception()) {
+      std::rethrow_exception(error);
+    }
+  } catch (const c10::Error& error) {
+    const auto type = py::module_::import("torch.distributed").attr("DistBackendError");
+    return type(error.what_without_backtrace());
+  }
+  return py::none();
+}
+
+void addWork(py::module_& module) {
+  Class<Work, c10d::Work>(module, "Work")
+      .def("exception", exceptionOf)
+      .def(
+          "wait",
+          [](Work& self, std::optional<Backend::Milliseconds> timeout) {
+            return self.wait(timeout.value_or(kNoTimeout));
+          },
+          "timeout"_a = py::none(), WithoutGil());
+}
+
+void addBackend(py::module_& module) {
+  const auto join = [](std::string name, const c10d::DistributedBackendOptions& group,
+                       Options options) {
+    // The float that torch passes holds milliseconds only approximately.
+    options.timeout = std::chrono::round<Backend::Milliseconds>(
+        std::min<std::chrono::duration<double>>(group.timeout, std::chrono::years(100)));
+    ffi::Membership membership{group.group_id, static_cast<size_t>(group.group_rank), {}};
+    for (int rank = 0; rank < group.group_size; ++rank) {
+      const auto& global = group.global_ranks_in_group;
+      membership.global_ranks.push_back(global.empty() ? rank : global.at(rank));
+    }
+    return Backend::join(std::move(name), group.store, std::move(membership), options);
+  };
+  const auto commPtr = [](Backend& self) {
+    const int used = self.group().gpu();
+    const int device = used >= 0 ? used : currentStream(at::kCUDA).device_index();
+    return engine([&] { return self.group().connect_gpu(device); });
+  };
+  const auto registerMemory = [](Backend& self, int device, size_t addr, size_t bytes,
+                                 bool symmetric) {
+    engine([&] { self.group().register_memory(device, addr, bytes, symmetric); });
+  };
+  const auto deregisterMemory = [](Backend& self, size_t addr) {
+    engine([&] { self.group().deregister_memory(addr); });
+  };
+  Class<Backend, c10d::Backend>(module, "Backend")
+      .def_static("_join", join, WithoutGil())
+      .def_property_readonly("options", &Backend::getBackendOptions)
+      .def_property("bound_device_id", &Backend::getBoundDeviceId, &Backend::setBoundDeviceId)
+      .def("get_error", &Backend::getError)
+      .def("_set_default_timeout", &Backend::setTimeout, "timeout"_a)
+      .def("_add_ephemeral_timeout", &Backend::addEphemeralTimeout, "timeout"_a)
+      .def("_comm_ptr", commPtr, WithoutGil())
+      .def("_register_memory", registerMemory, WithoutGil())
+      .def("_deregister_memory", deregisterMemory, WithoutGil())
+      .def("_describe", [](Backend& self) { return std::string(self.group().describe()); });
+}
+
+}  // namespace
+
+c10::intrusive_ptr<Options> translate(const c10::intrusive_ptr<c10d::Backend::Options>& given) {
+  py::gil_scoped_acquire gil;
+  const auto ours = py::module_::import("rsccl._options").attr("translate")(given);
+  return c10::make_intrusive<Options>(ours.cast<const Options&>());
+}
+
+void ffi::addClasses(size_t address) {
+  auto module = py::reinterpret_borrow<py::module_>(reinterpret_cast<PyObject*>(address));
+  addOptions(module);
+  addWork(module);
+  addBackend(module);
+}
+
+}  // namespace rsccl

@@ -1,0 +1,149 @@
+// The one path from torch's calls to the engine, with what rides on it: coalescing, the profiler
+// and completion hooks.
+#include <c10/util/ScopeExit.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "backend.h"
+#include "errors.h"
+
+namespace rsccl {
+
+Backend::WorkPtr Backend::run(c10::ArrayRef<Operation> operations, const Manner& manner) {
+  if (coalescingThreads_.load(std::memory_order_relaxed) > 0) {
+    // Torch does not end the block if this throws, so the batch stays out until all went well.
+    if (auto batch = takeCoalesced()) {
+      for (const auto& operation : operations) {
+        batch->add(operation);
+      }
+      keepCoalesced(std::move(*batch));
+      return nullptr;
+    }
+  }
+  return runNow(operations, manner);
+}
+
+Backend::WorkPtr Backend::runNow(c10::ArrayRef<Operation> operations, const Manner& manner) {
+  Batch batch;
+  for (const auto& operation : operations) {
+    batch.add(operation);
+  }
+  return submit(batch, manner);
+}
+
+Backend::WorkPtr Backend::submit(Batch& batch, const Manner& manner) {
+  if (batch.descriptors.empty()) {
+    return c10::make_intrusive<Work>(nullptr, manner.type, at::kCPU, Holdings());
+  }
+  auto range = startRange(batch);
+  const auto device = batch.device.value_or(at::kCPU);
+  // Torch's registry of work in flight cannot hold a null.
+  ffi::Call call{.device = -1,
+                 .is_async = manner.isAsync,
+                 .wants_work = !manner.isAsync && c10d::allow_inflight_collective_as_graph_input(),
+                 .timeout_ms = manner.timeout.count()};
+  if (device.is_cuda()) {
+    call.device = device.index();
+  } else if (batch.descriptors[0].kind == ffi::Kind::Barrier) {
+    call.device = group_->gpu();
+  }
+  if (call.device >= 0) {
+    const auto stream = currentStream({at::kCUDA, static_cast<c10::DeviceIndex>(call.device)});
+    call.stream = reinterpret_cast<size_t>(stream.native_handle());
+  }
+  ffi::Work* handle = engine([&] {
+    return group_->submit({batch.descriptors.data(), batch.descriptors.size()},
+                          {batch.spans.data(), batch.spans.size()}, call, batch);
+  });
+  if (handle == nullptr) {
+    batch.holdings.copyBack();
+    return nullptr;
+  }
+  auto work = c10::make_intrusive<Work>(handle, manner.type, device, std::move(batch.holdings));
+  work->start(std::move(range));
+  if (!manner.isAsync) {
+    work->synchronize();
+  }
+  if (onCompletionHook_) {
+    callHookAfter(*work);
+  }
+  return work;
+}
+
+std::unique_ptr<at::RecordFunction> Backend::startRange(const Batch& batch) const {
+  auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
+  if (!callbacks) {
+    return nullptr;
+  }
+  auto range = std::make_unique<at::RecordFunction>(std::move(*callbacks));
+  const auto& first = batch.descriptors[0];
+  const bool takesAnySource = first.kind == ffi::Kind::Recv && !first.has_peer;
+  const auto title =
+      name_ + ":" + std::string(takesAnySource ? "recvAnySource" : ffi::operation_name(first.kind));
+  const auto& [results, others, standIns] = batch.holdings;
+  const auto& shown = others.empty() ? results : others;
+  const std::vector<c10::IValue> inputs(shown.begin(), shown.end());
+  range->_setAsync();
+  range->before(title, c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
+  return range;
+}
+
+std::optional<Batch> Backend::takeCoalesced() {
+  std::lock_guard lock(mutex_);
+  auto entry = coalesced_.extract(std::this_thread::get_id());
+  coalescingThreads_ = coalesced_.size();
+  return entry ? std::optional(std::move(entry.mapped())) : std::nullopt;
+}
+
+void Backend::keepCoalesced(Batch batch) {
+  std::lock_guard lock(mutex_);
+  coalesced_.emplace(std::this_thread::get_id(), std::move(batch));
+  coalescingThreads_ = coalesced_.size();
+}
+
+void Backend::startCoalescing() {
+  TORCH_CHECK(!takeCoalesced(),
+              "rsccl: the last coalescing block was never ended, and its operations did not run");
+  keepCoalesced({});
+}
+
+Backend::WorkPtr Backend::endCoalescing() {
+  auto batch = takeCoalesced();
+  TORCH_CHECK(batch, "rsccl: no coalescing block is open, or an error has ended it");
+  return submit(*batch, {c10d::OpType::COALESCED, true});
+}
+
+void Backend::registerOnCompletionHook(
+    std::function<void(std::shared_ptr<c10d::WorkInfo>)>&& hook) {
+  TORCH_CHECK(!onCompletionHook_, "rsccl: the group has a completion hook already");
+  enableCollectivesTiming();
+  onCompletionHook_ = std::move(hook);
+}
+
+void Backend::callHookAfter(Work& work) {
+  {
+    std::lock_guard lock(mutex_);
+    ++hooksOwed_;
+  }
+  using Clock = std::chrono::steady_clock;
+  work.whenFinished([self = c10::intrusive_ptr<Backend>::reclaim_copy(this),
+                     started = Clock::now()](Work& work) {
+    const auto settle = c10::make_scope_exit([&] {
+      std::lock_guard lock(self->mutex_);
+      --self->hooksOwed_;
+      self->hookRan_.notify_all();
+    });
+    // Failed and captured work has no duration to report.
+    if (const auto duration = work.duration()) {
+      self->onCompletionHook_(std::make_shared<c10d::WorkInfo>(
+          work.retrieveOpType(), work.getSequencenumber(), started, Clock::now(), *duration));
+    }
+  });
+}
+
+void Backend::waitForPendingWorks() {
+  std::unique_lock lock(mutex_);
+  hookRan_.wait(lock, [&] { return hooksOwed_ == 0; });
+}
+
+}  // namespace rsccl

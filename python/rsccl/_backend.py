@@ -1,0 +1,56 @@
+"""Makes a group's backend, and gives it the methods that need torch's Python side."""
+
+import functools
+import multiprocessing
+import multiprocessing.util
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rsccl import _compat, _options, _register, _replace
+from rsccl._extension import native
+
+
+def create(group: Any, pg_options: object) -> native.Backend:
+    _prepare_process(os.getpid())
+    store = group.store
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        native.hint_master(store.host)
+    return native.Backend._join(_replace.served_name(), group, _options.translate(pg_options))
+
+
+@functools.cache
+def _prepare_process(pid: int) -> None:
+    _compat.install()
+    # Children that multiprocessing forks exit without running atexit's handlers.
+    is_spawned = multiprocessing.get_start_method(allow_none=True) == "spawn"
+    if multiprocessing.parent_process() and not is_spawned:
+        multiprocessing.util.Finalize(None, _register.prepare_exit, exitpriority=-100)
+
+
+@functools.cache
+def _allocator() -> Any:
+    return torch._C._cuda_customAllocator(*native.allocator_functions())
+
+
+def _register_mem_pool(self: native.Backend, pool: Any, symm: bool = False) -> None:
+    """Lets NCCL use the memory that `pool` holds now without staging. All ranks call it."""
+    for segment in sorted(pool.snapshot(), key=lambda s: s.get("registration_counter", 0)):
+        self._register_memory(segment["device"], segment["address"], segment["total_size"], symm)
+
+
+def _deregister_mem_pool(self: native.Backend, pool: Any) -> None:
+    for segment in pool.snapshot():
+        self._deregister_memory(segment["address"])
+
+
+for _name, _member in {
+    "mem_allocator": property(lambda self: _allocator()),
+    "register_mem_pool": _register_mem_pool,
+    "deregister_mem_pool": _deregister_mem_pool,
+}.items():
+    setattr(native.Backend, _name, _member)

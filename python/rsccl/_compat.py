@@ -1,0 +1,81 @@
+"""Extends to rsccl the functions of torch that know only its own backends.
+
+They are wrapped when the first rsccl group is made, and do as before for every other group.
+"""
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from rsccl._replace import is_ours
+
+
+def _backends(group: Any) -> list[Any]:
+    """The distinct backends of a group, out of their debugging wrappers."""
+    group = c10d._get_default_group() if group is None else group
+    backends = (group._get_backend(device) for device in getattr(group, "_device_types", []))
+    return list({id(b): b for b in (getattr(b, "wrapped_pg", b) for b in backends)}.values())
+
+
+def _monitored_barrier(
+    original: Callable[..., None],
+    group: Any = None,
+    timeout: timedelta | float | None = None,
+    wait_all_ranks: bool = False,
+) -> None:
+    ours = [backend for backend in _backends(group) if is_ours(backend)]
+    if not ours or dist.get_backend(group) != "rsccl":
+        return original(group, timeout, wait_all_ranks)
+    if isinstance(timeout, int | float):
+        timeout = timedelta(seconds=timeout)
+    ours[0].monitored_barrier(ours[0].options._timeout if timeout is None else timeout)
+
+
+def _set_pg_timeout(original: Callable[..., None], timeout: timedelta, group: Any = None) -> None:
+    backends = _backends(group)
+    for backend in filter(is_ours, backends):
+        backend._set_default_timeout(timeout)
+    if not backends or not all(map(is_ours, backends)):
+        original(timeout, group)
+
+
+def _add_ephemeral_timeout_for_all_pgs(original: Callable[..., None], timeout: timedelta) -> None:
+    original(timeout)
+    for group in c10d._world.pg_map:
+        for backend in filter(is_ours, _backends(group)):
+            backend._add_ephemeral_timeout(timeout)
+
+
+def _create_shrunk_process_group(
+    original: Callable[..., Any], backend: Any, ranks: Any, metadata: Any, *rest: Any
+) -> Any:
+    """Torch gives a shrunk group one device type, though the backend serves all that it did."""
+    group = original(backend, ranks, metadata, *rest)
+    if is_ours(backend):
+        kind = dist.Backend.backend_type_map[group._get_backend_name()]
+        for pair in metadata["backend_config"].split(","):
+            group._register_backend(torch.device(pair.split(":")[0]), kind, backend)
+    return group
+
+
+def _wrap(name: str, extension: Callable[..., Any]) -> None:
+    original = getattr(c10d, name)
+    wrapper = functools.wraps(original)(lambda *args, **kw: extension(original, *args, **kw))
+    for module in (c10d, dist):
+        if getattr(module, name, None) is original:
+            setattr(module, name, wrapper)
+
+
+@functools.cache
+def install() -> None:
+    _wrap("_create_shrunk_process_group", _create_shrunk_process_group)
+    _wrap("monitored_barrier", _monitored_barrier)
+    if not hasattr(dist, "set_timeout"):
+        _wrap("_set_pg_timeout", _set_pg_timeout)
+    if not hasattr(torch._C._distributed_c10d.Backend, "_add_ephemeral_timeout"):
+        _wrap("_add_ephemeral_timeout_for_all_pgs", _add_ephemeral_timeout_for_all_pgs)

@@ -1,0 +1,206 @@
+//! Everything that crosses between the engine and the shim.
+
+// The generated glue has no safety comments of its own.
+#![allow(clippy::missing_safety_doc, clippy::undocumented_unsafe_blocks)]
+
+use crate::group::{Group, check_options, dtype_code, join, operation_name};
+use crate::work::Work;
+
+pub use bridge::*;
+
+#[cxx::bridge(namespace = "rsccl::ffi")]
+mod bridge {
+    /// In the order of the engine's own.
+    enum Kind {
+        AllReduce,
+        Reduce,
+        Broadcast,
+        AllGather,
+        Gather,
+        Scatter,
+        ReduceScatter,
+        AllToAll,
+        Barrier,
+        Send,
+        Recv,
+    }
+
+    /// How something stands, or which exception it becomes. The values are ASCII letters.
+    enum Category {
+        Pending = 80,
+        Fine = 70,
+        Argument = 65,
+        Store = 83,
+        Timeout = 84,
+        Remote = 82,
+        Other = 79,
+    }
+
+    struct Span {
+        addr: usize,
+        count: usize,
+    }
+
+    /// A run of a batch's spans.
+    struct Side {
+        first: usize,
+        length: usize,
+        per_rank: bool,
+    }
+
+    struct Descriptor {
+        kind: Kind,
+        /// From `dtype_code`.
+        dtype: u8,
+        /// As `c10d::ReduceOp` numbers them.
+        reduce: u8,
+        has_peer: bool,
+        tag: i32,
+        peer: i64,
+        factor: f64,
+        /// In place of `factor`, unless zero.
+        factor_addr: usize,
+        input: Side,
+        output: Side,
+    }
+
+    struct Call {
+        /// Negative for the CPU.
+        device: i32,
+        stream: usize,
+        is_async: bool,
+        wants_work: bool,
+        /// The group's own, unless positive.
+        timeout_ms: i64,
+    }
+
+    struct Setting {
+        name: String,
+        value: String,
+    }
+
+    struct Options {
+        high_priority_stream: bool,
+        /// Negative for the default.
+        shared_memory_bytes: i64,
+        nccl: Vec<Setting>,
+    }
+
+    struct Membership {
+        name: String,
+        rank: usize,
+        global_ranks: Vec<usize>,
+    }
+
+    unsafe extern "C++" {
+        include!("services.h");
+
+        type Store;
+        fn set(self: &Store, key: &str, value: &[u8]) -> Result<()>;
+        fn get(self: &Store, key: &str, value: &mut Vec<u8>) -> Result<bool>;
+        fn remove(self: &Store, key: &str) -> Result<()>;
+
+        type Scratch;
+        fn allocate(self: &Scratch, bytes: usize) -> Result<usize>;
+
+        type Callback;
+        fn run(self: &Callback) -> Result<()>;
+
+        fn interrupted() -> bool;
+        #[cxx_name = "addClasses"]
+        fn add_classes(module: usize) -> Result<()>;
+    }
+
+    extern "Rust" {
+        fn dtype_code(name: &str, size: usize) -> Result<u8>;
+        fn operation_name(kind: Kind) -> &'static str;
+        fn check_options(options: &Options) -> Result<()>;
+        fn join(
+            store: UniquePtr<Store>,
+            membership: Membership,
+            timeout_ms: i64,
+            options: &Options,
+        ) -> Result<Box<Group>>;
+    }
+
+    extern "Rust" {
+        type Group;
+        /// Null where the call needs no handle; else the caller owns it.
+        unsafe fn submit(
+            &self,
+            descriptors: &[Descriptor],
+            spans: &[Span],
+            call: &Call,
+            scratch: &Scratch,
+        ) -> Result<*mut Work>;
+        fn membership(&self) -> Membership;
+        /// Without ranks if this one is not among them.
+        fn subset(&self, name: &str, ranks: &[i64]) -> Result<Membership>;
+        fn shrink(
+            &self,
+            excluded: &[i64],
+            timeout_ms: i64,
+            options: &Options,
+        ) -> Result<Box<Group>>;
+        fn set_timeout(&self, milliseconds: i64);
+        fn extend_timeout(&self, milliseconds: i64);
+        fn enable_timing(&self);
+        fn sequence_number(&self) -> u64;
+        fn status(&self) -> Category;
+        fn is_usable(&self) -> bool;
+        fn describe(&self) -> String;
+        /// Negative if the group has used none.
+        fn gpu(&self) -> i32;
+        fn connect_gpu(&self, device: i32) -> Result<usize>;
+        fn register_memory(
+            &self,
+            device: i32,
+            addr: usize,
+            bytes: usize,
+            symmetric: bool,
+        ) -> Result<()>;
+        fn deregister_memory(&self, addr: usize) -> Result<()>;
+        fn add_abort_hook(&self, id: i64, hook: UniquePtr<Callback>);
+        fn remove_abort_hook(&self, id: i64);
+        fn abort(&self) -> Result<()>;
+        fn close(&self) -> Result<()>;
+    }
+
+    extern "Rust" {
+        type Work;
+        fn poll(&self) -> Category;
+        /// Without a limit, unless it is positive.
+        fn wait(&self, limit_ms: i64) -> Result<()>;
+        fn order_before(&self, stream: usize) -> Result<()>;
+        fn own_stream(&self, stream: &mut usize) -> Result<bool>;
+        /// Empty until the work is on all of them.
+        fn streams(&self) -> Vec<usize>;
+        /// Negative while it is not known.
+        fn source(&self) -> i64;
+        /// Negative while it is not known.
+        fn duration_ms(&self) -> f32;
+        fn timeout_ms(&self) -> i64;
+        fn sequence_number(&self) -> u64;
+        fn on_finish(&self, callback: UniquePtr<Callback>);
+    }
+
+    impl Box<Work> {}
+}
+
+// SAFETY: torch's stores lock themselves.
+unsafe impl Send for Store {}
+// SAFETY: as above.
+unsafe impl Sync for Store {}
+// SAFETY: the shim's callbacks hold only reference-counted, thread-safe objects.
+unsafe impl Send for Callback {}
+// SAFETY: as above.
+unsafe impl Sync for Callback {}
+
+impl Callback {
+    /// Nobody is left to catch what a callback throws.
+    pub fn run_or_log(&self) {
+        if let Err(error) = self.run() {
+            tracing::error!("a callback failed: {error}");
+        }
+    }
+}

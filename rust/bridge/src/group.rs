@@ -1,0 +1,245 @@
+//! The engine's group, in the types that cxx can carry.
+
+use crate::failure::{Failure, category, guarded};
+use crate::ffi::{self, Callback, Category, Descriptor, Scratch, Side, Span};
+use crate::work::Work;
+use cxx::UniquePtr;
+use rsccl_engine::{
+    self as engine, Buffer, DType, Error, ErrorKind, Factor, Kind, Op, Parts, Place, Rank,
+    ReduceOp, Stream,
+};
+use smallvec::SmallVec;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub struct Group(engine::Group);
+
+/// A duration, where it is positive.
+pub fn positive_millis(milliseconds: i64) -> Option<Duration> {
+    (milliseconds > 0).then(|| Duration::from_millis(milliseconds as u64))
+}
+
+/// Torch means no limit by a timeout of zero.
+fn timeout(milliseconds: i64) -> Duration {
+    positive_millis(milliseconds).unwrap_or(Duration::MAX)
+}
+
+fn ranks(ranks: &[i64]) -> Vec<Rank> {
+    ranks.iter().map(|rank| *rank as Rank).collect()
+}
+
+/// The engine's number for the dtype that torch calls `name`.
+pub fn dtype_code(name: &str, size: usize) -> Result<u8, Failure> {
+    let opaque = [DType::Bits8, DType::Bits16, DType::Bits32];
+    let known = DType::ALL.iter().find(|dtype| dtype.name() == name);
+    let dtype = known.or_else(|| opaque.iter().find(|dtype| dtype.size() == size));
+    let unknown = || Failure(Error::unsupported(format_args!("rsccl cannot move {name} tensors")));
+    dtype.map(|dtype| *dtype as u8).ok_or_else(unknown)
+}
+
+pub fn operation_name(kind: ffi::Kind) -> &'static str {
+    Kind::ALL[usize::from(kind.repr)].name()
+}
+
+fn options(options: &ffi::Options) -> Result<engine::Options, Error> {
+    let mut nccl = engine::NcclConfig::default();
+    options.nccl.iter().try_for_each(|setting| nccl.set(&setting.name, &setting.value))?;
+    Ok(engine::Options {
+        high_priority_stream: options.high_priority_stream,
+        shared_memory_bytes: options.shared_memory_bytes.try_into().ok(),
+        nccl,
+    })
+}
+
+pub fn check_options(given: &ffi::Options) -> Result<(), Failure> {
+    guarded(|| options(given).map(drop))
+}
+
+pub fn join(
+    store: UniquePtr<ffi::Store>,
+    membership: ffi::Membership,
+    timeout_ms: i64,
+    given: &ffi::Options,
+) -> Result<Box<Group>, Failure> {
+    let ffi::Membership { name, rank, global_ranks } = membership;
+    let (store, membership) = (TorchStore(store), engine::Membership { name, rank, global_ranks });
+    guarded(|| {
+        engine::Group::join(Arc::new(store), membership, timeout(timeout_ms), options(given)?)
+    })
+    .map(|group| Box::new(Group(group)))
+}
+
+impl From<engine::Membership> for ffi::Membership {
+    fn from(engine::Membership { name, rank, global_ranks }: engine::Membership) -> Self {
+        Self { name, rank, global_ranks }
+    }
+}
+
+#[inline]
+fn op(descriptor: &Descriptor, spans: &[Span]) -> Op {
+    let buffer = |span: &Span| Buffer { addr: span.addr, count: span.count };
+    let parts = |side: &Side| match &spans[side.first..][..side.length] {
+        spans if side.per_rank => Parts::PerRank(spans.iter().map(buffer).collect()),
+        spans => Parts::Whole(spans.first().map(buffer).unwrap_or_default()),
+    };
+    Op {
+        kind: Kind::ALL[usize::from(descriptor.kind.repr)],
+        dtype: DType::ALL[usize::from(descriptor.dtype)],
+        reduce: ReduceOp::ALL[usize::from(descriptor.reduce)],
+        factor: match descriptor.factor_addr {
+            0 => Factor::Host(descriptor.factor),
+            addr => Factor::Device(addr),
+        },
+        peer: descriptor.has_peer.then_some(descriptor.peer as Rank),
+        tag: descriptor.tag,
+        input: parts(&descriptor.input),
+        output: parts(&descriptor.output),
+    }
+}
+
+impl Group {
+    /// # Safety
+    /// As for [`engine::Group::submit`].
+    pub unsafe fn submit(
+        &self,
+        descriptors: &[Descriptor],
+        spans: &[Span],
+        call: &ffi::Call,
+        scratch: &Scratch,
+    ) -> Result<*mut Work, Failure> {
+        guarded(|| {
+            let mut ops: SmallVec<[Op; 1]> = descriptors.iter().map(|d| op(d, spans)).collect();
+            let call = engine::Call {
+                place: match call.device {
+                    ..0 => Place::Host,
+                    device => Place::Gpu { device, stream: Stream(call.stream) },
+                },
+                is_async: call.is_async,
+                wants_work: call.wants_work,
+                timeout: positive_millis(call.timeout_ms),
+                scratch: &|bytes| {
+                    scratch
+                        .allocate(bytes)
+                        .map_err(|e| Error::system("allocating scratch space", e))
+                },
+            };
+            // SAFETY: the caller vouches for the spans.
+            let work = unsafe { self.0.submit(&mut ops, &call) }?;
+            Ok(work.map_or(std::ptr::null_mut(), |work| Box::into_raw(Box::new(Work(work)))))
+        })
+    }
+
+    pub fn membership(&self) -> ffi::Membership {
+        self.0.membership().clone().into()
+    }
+
+    pub fn subset(&self, name: &str, members: &[i64]) -> Result<ffi::Membership, Failure> {
+        let nobody = ffi::Membership { name: String::new(), rank: 0, global_ranks: Vec::new() };
+        guarded(|| Ok(self.0.subset(name, &ranks(members))?.map_or(nobody, Into::into)))
+    }
+
+    pub fn shrink(
+        &self,
+        excluded: &[i64],
+        timeout_ms: i64,
+        given: &ffi::Options,
+    ) -> Result<Box<Self>, Failure> {
+        guarded(|| self.0.shrink(&ranks(excluded), timeout(timeout_ms), options(given)?))
+            .map(|group| Box::new(Self(group)))
+    }
+
+    pub fn set_timeout(&self, milliseconds: i64) {
+        self.0.set_timeout(timeout(milliseconds));
+    }
+
+    pub fn extend_timeout(&self, milliseconds: i64) {
+        self.0.extend_timeout(positive_millis(milliseconds).unwrap_or_default());
+    }
+
+    pub fn enable_timing(&self) {
+        self.0.enable_timing();
+    }
+
+    pub fn sequence_number(&self) -> u64 {
+        self.0.sequence_number()
+    }
+
+    pub fn status(&self) -> Category {
+        self.0.failure().map_or(Category::Fine, category)
+    }
+
+    pub fn is_usable(&self) -> bool {
+        self.0.is_usable()
+    }
+
+    pub fn describe(&self) -> String {
+        self.0.describe()
+    }
+
+    pub fn gpu(&self) -> i32 {
+        self.0.gpu().unwrap_or(-1)
+    }
+
+    pub fn connect_gpu(&self, device: i32) -> Result<usize, Failure> {
+        guarded(|| self.0.connect_gpu(device))
+    }
+
+    pub fn register_memory(
+        &self,
+        device: i32,
+        addr: usize,
+        bytes: usize,
+        symmetric: bool,
+    ) -> Result<(), Failure> {
+        guarded(|| self.0.register_memory(device, addr..addr + bytes, symmetric))
+    }
+
+    pub fn deregister_memory(&self, addr: usize) -> Result<(), Failure> {
+        guarded(|| self.0.deregister_memory(addr))
+    }
+
+    pub fn add_abort_hook(&self, id: i64, hook: UniquePtr<Callback>) {
+        self.0.add_abort_hook(id, move || hook.run_or_log());
+    }
+
+    pub fn remove_abort_hook(&self, id: i64) {
+        self.0.remove_abort_hook(id);
+    }
+
+    pub fn abort(&self) -> Result<(), Failure> {
+        guarded(|| {
+            self.0.abort();
+            Ok(())
+        })
+    }
+
+    pub fn close(&self) -> Result<(), Failure> {
+        guarded(|| {
+            self.0.close();
+            Ok(())
+        })
+    }
+}
+
+struct TorchStore(UniquePtr<ffi::Store>);
+
+fn store_error(error: cxx::Exception) -> Error {
+    // Torch appends its C++ stack to the first line.
+    let cause = error.what().lines().next().unwrap_or_default();
+    Error::new(ErrorKind::Store, format_args!("the store failed: {cause}"))
+}
+
+impl engine::Store for TorchStore {
+    fn set(&self, key: &str, value: &[u8]) -> Result<(), Error> {
+        self.0.set(key, value).map_err(store_error)
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
+        let mut value = Vec::new();
+        Ok(self.0.get(key, &mut value).map_err(store_error)?.then_some(value))
+    }
+
+    fn remove(&self, key: &str) -> Result<(), Error> {
+        self.0.remove(key).map_err(store_error)
+    }
+}

@@ -1,0 +1,46 @@
+//! The Python extension. `ffi` joins the engine to the C++ shim, and this file to Python.
+
+mod diagnostics;
+mod failure;
+mod ffi;
+mod group;
+mod logging;
+mod memory;
+mod work;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use std::collections::HashMap;
+
+/// Python looks for this in the file before it loads it, since loading under another torch may crash.
+const BUILT_FOR: &str = concat!("<rsccl built for torch ", env!("RSCCL_TORCH_VERSION"), ">");
+
+/// How many operations of each kind this process has submitted.
+#[pyfunction]
+fn operation_counts() -> HashMap<&'static str, u64> {
+    rsccl_engine::operation_counts().map(|(kind, count)| (kind.name(), count)).collect()
+}
+
+#[pyfunction]
+fn hint_master(host: &str) {
+    rsccl_engine::hint_master(host);
+}
+
+#[pyfunction]
+fn prepare_exit(py: Python<'_>) {
+    py.detach(rsccl_engine::prepare_exit);
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    logging::start().map_err(|error| PyValueError::new_err(error.message))?;
+    rsccl_engine::set_interrupt(ffi::interrupted);
+    module.add("BUILT_FOR", BUILT_FOR)?;
+    module.add_function(wrap_pyfunction!(operation_counts, module)?)?;
+    module.add_function(wrap_pyfunction!(hint_master, module)?)?;
+    module.add_function(wrap_pyfunction!(prepare_exit, module)?)?;
+    module.add_function(wrap_pyfunction!(memory::allocator_functions, module)?)?;
+    diagnostics::add_to(module)?;
+    ffi::add_classes(module.as_ptr() as usize)
+        .map_err(|error| pyo3::exceptions::PyImportError::new_err(error.to_string()))
+}

@@ -1,0 +1,33 @@
+//! Sends the engine's log to standard error, one line an event.
+
+use std::fmt;
+use tracing::{Event, Subscriber};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+struct Line;
+
+impl<S, N> FormatEvent<S, N> for Line
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        write!(writer, "[rsccl {}] ", event.metadata().level())?;
+        context.format_fields(writer.by_ref(), event)?;
+        writeln!(writer)
+    }
+}
+
+pub fn start() -> rsccl_engine::Result<()> {
+    let logger = tracing_subscriber::fmt().with_max_level(rsccl_engine::log_level()?);
+    // It fails only if this extension was initialised before.
+    let _ = logger.with_writer(std::io::stderr).event_format(Line).try_init();
+    Ok(())
+}

@@ -1,0 +1,56 @@
+//! The engine's work, in the types that cxx can carry.
+
+use crate::failure::{Failure, category, guarded};
+use crate::ffi::{Callback, Category};
+use crate::group::positive_millis;
+use cxx::UniquePtr;
+use rsccl_engine::Stream;
+
+pub struct Work(pub rsccl_engine::Work);
+
+impl Work {
+    pub fn poll(&self) -> Category {
+        match self.0.poll() {
+            None => Category::Pending,
+            Some(Ok(_)) => Category::Fine,
+            Some(Err(error)) => category(error),
+        }
+    }
+
+    pub fn wait(&self, limit_ms: i64) -> Result<(), Failure> {
+        guarded(|| self.0.wait(positive_millis(limit_ms)).map(drop))
+    }
+
+    pub fn order_before(&self, stream: usize) -> Result<(), Failure> {
+        guarded(|| self.0.order_before(Stream(stream)))
+    }
+
+    pub fn own_stream(&self, stream: &mut usize) -> Result<bool, Failure> {
+        guarded(|| Ok(self.0.own_stream()?.map(|own| *stream = own.0).is_some()))
+    }
+
+    pub fn streams(&self) -> Vec<usize> {
+        self.0.streams().into_iter().flatten().map(|stream| stream.0).collect()
+    }
+
+    pub fn source(&self) -> i64 {
+        let source = self.0.poll().and_then(|outcome| outcome.as_ref().ok()?.source);
+        source.map_or(-1, |rank| rank as i64)
+    }
+
+    pub fn duration_ms(&self) -> f32 {
+        self.0.duration().map_or(-1.0, |duration| duration.as_secs_f32() * 1e3)
+    }
+
+    pub fn timeout_ms(&self) -> i64 {
+        self.0.timeout().as_millis() as i64
+    }
+
+    pub fn sequence_number(&self) -> u64 {
+        self.0.sequence_number()
+    }
+
+    pub fn on_finish(&self, callback: UniquePtr<Callback>) {
+        self.0.on_finish(move || callback.run_or_log());
+    }
+}

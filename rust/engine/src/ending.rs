@@ -1,0 +1,130 @@
+//! How a group ends: by failing, by being aborted, or by being closed.
+
+use crate::group::{Group, State};
+use crate::process::interrupted;
+use crate::settings::StuckWork;
+use parking_lot::Mutex;
+use rsccl_core::{Error, ErrorKind, Supervisor, Symptom};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::time::Duration;
+
+/// How long closing waits for work that nobody has waited for.
+const CLOSING_GRACE: Duration = Duration::from_secs(1);
+/// How long kernels get to finish by themselves, and the other ranks to hear of the failure,
+/// before the process ends.
+const LAST_WORDS: Duration = Duration::from_millis(250);
+
+pub(crate) type AbortHooks = Mutex<BTreeMap<i64, Arc<dyn Fn() + Send + Sync>>>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Closing {
+    /// GPU work that a stream already relies on runs to its end: a program may finish with a
+    /// collective that a slower rank has yet to reach.
+    Destroy,
+    Drop,
+    /// The operating system frees the rest, and sooner.
+    Exit,
+}
+
+impl Group {
+    /// Leaves the group and frees what it holds. Work that is still pending a second later fails.
+    pub fn close(&self) {
+        if self.state.process.is_current() {
+            self.state.close(Closing::Destroy);
+        }
+    }
+
+    /// Fails the group on every rank, without waiting for pending work.
+    pub fn abort(&self) {
+        let state = &self.state;
+        if state.check_usable().is_ok() {
+            let rank = state.membership.global_ranks[state.membership.rank];
+            state.give_up(Error::new(ErrorKind::Aborted, format!("rank {rank} aborted the group")));
+        }
+        self.close();
+    }
+
+    /// Calls `hook` on another thread when the group fails, before its GPU work is stopped.
+    pub fn add_abort_hook(&self, id: i64, hook: impl Fn() + Send + Sync + 'static) {
+        self.state.abort_hooks.lock().insert(id, Arc::new(hook));
+    }
+
+    pub fn remove_abort_hook(&self, id: i64) {
+        self.state.abort_hooks.lock().remove(&id);
+    }
+}
+
+impl State {
+    /// Fails the group at the caller's own wish.
+    pub fn give_up(&self, error: Error) -> Error {
+        self.is_given_up.store(true, Release);
+        self.member.diagnose(Symptom::Known(error))
+    }
+
+    /// Runs once, when the group has failed, on a thread that must not be held up.
+    pub fn stop_transports(self: Arc<Self>, error: &Error) {
+        self.cpu.abort(error.clone());
+        let (notifier, error) = (&self.process.notifier, error.clone());
+        notifier.run_apart(Box::new(move || self.stop_gpu(&error)));
+    }
+
+    fn stop_gpu(&self, error: &Error) {
+        let is_expected = self.is_given_up.load(Acquire) || error.kind == ErrorKind::Interrupted;
+        if !is_expected {
+            let hooks: Vec<_> = self.abort_hooks.lock().values().cloned().collect();
+            hooks.iter().for_each(|hook| hook());
+            if self.gpu.device().is_some() {
+                // GPU calls return before they run, so there may be no later one to raise it.
+                tracing::error!("{error}");
+            }
+        }
+        let is_stuck = self.gpu.fail(error);
+        match self.policy.stuck_work {
+            _ if self.is_given_up.load(Acquire) || !is_stuck => {}
+            StuckWork::Abort => {}
+            StuckWork::Leave => return self.gpu.abandon(),
+            StuckWork::EndProcess => {
+                std::thread::sleep(LAST_WORDS);
+                if self.gpu.fail(error) && !self.is_given_up.load(Acquire) {
+                    end_process(error);
+                }
+            }
+        }
+        self.gpu.abort();
+    }
+
+    pub fn close(&self, closing: Closing) {
+        if self.is_closed.swap(true, AcqRel) {
+            return;
+        }
+        let is_patient = closing == Closing::Destroy;
+        let is_sound = || self.member.failure().is_none();
+        let is_settled = is_sound() && self.gpu.settle(CLOSING_GRACE, is_patient, &interrupted);
+        self.cpu.close(CLOSING_GRACE);
+        self.member.leave();
+        self.abort_hooks.lock().clear();
+        if !(is_settled && is_sound()) {
+            let pending =
+                || Error::new(ErrorKind::Aborted, "the group was destroyed with work pending");
+            self.is_given_up.store(true, Release);
+            self.gpu.fail(&self.member.failure().cloned().unwrap_or_else(pending));
+            self.gpu.abort();
+        } else if closing != Closing::Exit {
+            self.gpu.destroy();
+        }
+    }
+}
+
+fn end_process(error: &Error) -> ! {
+    if error.kind == ErrorKind::Interrupted {
+        tracing::error!("{error}");
+    }
+    tracing::error!(
+        "ending the process, because GPU work is stuck and its results cannot be trusted; \
+         set TORCH_NCCL_ASYNC_ERROR_HANDLING=2 to get an exception instead"
+    );
+    // SAFETY: `_exit` has no preconditions. Exit handlers would wait for the stuck GPU.
+    unsafe { libc::_exit(1) }
+}

@@ -1,0 +1,182 @@
+//! The one path that every operation takes.
+
+use crate::group::{Group, State};
+use crate::process::interrupted;
+use crate::timeouts::LONGEST;
+use crate::work::{Progress, Work};
+use rsccl_control::Ticket;
+use rsccl_core::{Error, ErrorKind, Kind, Lane, Op, Parts, Result, Signature};
+use rsccl_gpu::{Mode, Stream};
+use smallvec::SmallVec;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+/// Where a call's buffers are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    Host,
+    /// On a GPU, and ready once `stream` has run what it holds now.
+    Gpu {
+        device: i32,
+        stream: Stream,
+    },
+}
+
+/// How to run a batch of operations.
+pub struct Call<'a> {
+    /// A barrier always meets on the CPU. Given a GPU, it first waits for that stream and for the
+    /// group's collectives.
+    pub place: Place,
+    /// A blocking call is over on return: on the CPU it has run, and on a GPU it is on the stream.
+    pub is_async: bool,
+    /// Return [`Work`] even from a blocking call.
+    pub wants_work: bool,
+    /// In place of the group's.
+    pub timeout: Option<Duration>,
+    /// Gives that many bytes in `place`, which live as long as the operations' own buffers.
+    pub scratch: &'a dyn Fn(usize) -> Result<usize>,
+}
+
+impl Group {
+    /// Runs `ops`, at least one, as one call. A blocking call may return no [`Work`].
+    ///
+    /// # Safety
+    /// The buffers are in `call.place` and aligned for their type. They stay valid, and nothing
+    /// else writes them or reads the outputs, until the work has finished.
+    #[inline]
+    pub unsafe fn submit(&self, ops: &mut [Op], call: &Call) -> Result<Option<Work>> {
+        let state: &Arc<State> = &self.state;
+        state.check_usable()?;
+        let (rank, size) = (state.membership.rank, self.size());
+        let timeout = call.timeout.map_or_else(|| state.timeouts.current(), |t| t.min(LONGEST));
+        for op in ops.iter_mut() {
+            op.validate(rank, size)?;
+            if op.clobbers_input(rank, size) {
+                // SAFETY: the caller vouches for the input and the scratch space.
+                unsafe { state.copy_input(op, call) }?;
+            }
+        }
+        let first = ops.first().ok_or_else(|| Error::invalid("the batch has no operation"))?;
+        if ops.len() > 1 && ops.iter().any(|op| op.kind == Kind::Barrier) {
+            return Err(Error::invalid("a barrier cannot share a batch with other operations"));
+        }
+        let claim = state.timeouts.claim();
+        let is_timed = state.is_timed.load(Relaxed);
+        let wants_work = call.wants_work || is_timed || claim.is_some();
+
+        let mut gpu_call = state.gpu_call(call, timeout);
+        if let Some(gpu_call) = gpu_call.take_if(|_| first.kind == Kind::Barrier) {
+            state.gpu.drain(&gpu_call).map_err(|error| state.note_interrupt(error))?;
+        }
+        // SAFETY: the operations are valid, and the caller vouches for their buffers.
+        let progress = unsafe {
+            match gpu_call {
+                Some(gpu_call) => state.submit_to_gpu(ops, gpu_call, wants_work),
+                None if call.is_async || wants_work => state.submit_to_cpu(ops, timeout).map(Some),
+                None => state.run_on_cpu(ops, timeout).map(|()| None),
+            }
+        }?;
+        ops.iter().for_each(|op| state.process.count(op.kind));
+        let is_collective = !first.kind.is_point_to_point();
+        let sequence = state.collectives.fetch_add(is_collective.into(), Relaxed);
+
+        let Some(progress) = progress else { return Ok(None) };
+        let sequence = sequence + u64::from(is_collective);
+        let work = Work::new(state.clone(), progress, Signature::of(first), sequence, timeout);
+        if let Some(claim) = claim {
+            let state = state.clone();
+            work.completion().on_finish(move |_| state.timeouts.release(claim));
+        }
+        if !call.is_async && (work.is_on_host() || state.policy.blocking_wait) {
+            work.wait(None)?;
+        }
+        Ok(Some(work))
+    }
+}
+
+impl State {
+    #[inline]
+    fn gpu_call<'a>(&self, call: &Call<'a>, timeout: Duration) -> Option<rsccl_gpu::Call<'a>> {
+        let Place::Gpu { device, stream } = call.place else { return None };
+        let mode = if call.is_async { Mode::Async } else { Mode::Inline };
+        let (timed, scratch, interrupt) = (self.is_timed.load(Relaxed), call.scratch, &interrupted);
+        Some(rsccl_gpu::Call { device, stream, mode, timed, timeout, scratch, interrupt })
+    }
+
+    #[inline]
+    unsafe fn submit_to_gpu(
+        self: &Arc<Self>,
+        ops: &[Op],
+        mut call: rsccl_gpu::Call,
+        wants_work: bool,
+    ) -> Result<Option<Progress>> {
+        if !self.is_watched.load(Relaxed) && !self.is_watched.swap(true, Relaxed) {
+            self.process.watchdog.watch(self)?;
+        }
+        if call.mode == Mode::Inline && (wants_work || self.policy.blocking_wait) {
+            call.mode = Mode::InlineWithWork;
+        }
+        // SAFETY: as for `Group::submit`.
+        Ok(unsafe { self.gpu.submit(ops, &call) }?.map(Progress::Gpu))
+    }
+
+    #[inline]
+    fn begin(&self, ops: &[Op], timeout: Duration) -> SmallVec<[Ticket; 2]> {
+        ops.iter().map(|op| self.member.begin(Lane::Cpu, op, timeout)).collect()
+    }
+
+    #[inline]
+    unsafe fn run_on_cpu(&self, ops: &[Op], timeout: Duration) -> Result<()> {
+        let tickets = self.begin(ops, timeout);
+        // SAFETY: as for `Group::submit`.
+        unsafe { self.cpu.run(ops, timeout, &interrupted) }?;
+        tickets.into_iter().for_each(|ticket| self.member.end(ticket));
+        Ok(())
+    }
+
+    unsafe fn submit_to_cpu(&self, ops: &[Op], timeout: Duration) -> Result<Progress> {
+        let clock =
+            self.is_timed.load(Relaxed).then(|| (Instant::now(), Arc::new(OnceLock::new())));
+        let duration = clock.as_ref().map(|(_, duration)| duration.clone());
+        let (member, tickets) = (self.member.clone(), self.begin(ops, timeout));
+        // SAFETY: as for `Group::submit`.
+        let completion = unsafe { self.cpu.submit(ops.to_vec(), timeout) }?;
+        completion.on_finish(move |outcome| {
+            if let Some((start, duration)) = clock {
+                duration.get_or_init(|| start.elapsed());
+            }
+            if outcome.is_ok() {
+                tickets.into_iter().for_each(|ticket| member.end(ticket));
+            }
+        });
+        Ok(Progress::Host { completion, duration })
+    }
+
+    /// Points `op` at a copy of its input.
+    #[cold]
+    unsafe fn copy_input(&self, op: &mut Op, call: &Call) -> Result<()> {
+        let mut to = (call.scratch)(op.input.count() * op.dtype.size())?;
+        let parts = match &mut op.input {
+            Parts::Whole(buffer) => std::slice::from_mut(buffer),
+            Parts::PerRank(buffers) => buffers,
+        };
+        for part in parts.iter_mut().filter(|part| part.count > 0) {
+            let (from, bytes) = (std::mem::replace(&mut part.addr, to), part.bytes(op.dtype));
+            // SAFETY: the scratch space is fresh and has room for all parts.
+            unsafe {
+                match self.gpu_call(call, Duration::ZERO) {
+                    Some(gpu_call) => self.gpu.copy(&gpu_call, from, to, bytes)?,
+                    None => (to as *mut u8).copy_from_nonoverlapping(from as *const u8, bytes),
+                }
+            }
+            to += bytes;
+        }
+        Ok(())
+    }
+
+    /// An interrupted wait fails the group: its other ranks expect the call to go on.
+    pub fn note_interrupt(&self, error: Error) -> Error {
+        if error.kind == ErrorKind::Interrupted { self.give_up(error) } else { error }
+    }
+}

@@ -1,0 +1,53 @@
+"""The reductions that NCCL lacks, beside torch's own arithmetic."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+pytestmark = pytest.mark.gpu
+
+
+def _every_pair_of_float8(me, dtype, name):
+    codes = torch.arange(256, dtype=torch.uint8)
+    inputs = [side.flatten().view(dtype) for side in torch.meshgrid(codes, codes, indexing="ij")]
+    a, b = (side.float() for side in inputs)
+    op, exact = {
+        "SUM": (dist.ReduceOp.SUM, a + b),
+        "AVG": (dist.ReduceOp.AVG, (a + b) / 2),
+        "PRODUCT": (dist.ReduceOp.PRODUCT, a * b),
+        "MAX": (dist.ReduceOp.MAX, torch.maximum(a, b)),
+        "PREMUL_SUM": (dist._make_nccl_premul_sum([0.5, 3.0][me.rank]), a * 0.5 + b * 3),
+    }[name]
+    tensor = inputs[me.rank].cuda()
+    dist.all_reduce(tensor, op)
+    expected = exact.to(dtype).float()
+    torch.testing.assert_close(tensor.cpu().float(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"),
+    [
+        *[
+            (dtype, name)
+            for dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+            for name in ("SUM", "AVG", "PRODUCT", "MAX", "PREMUL_SUM")
+        ],
+        (torch.float8_e4m3fn, "PREMUL_SUM"),
+        (torch.float8_e5m2, "PREMUL_SUM"),
+    ],
+    ids=str,
+)
+def test_float8_rounds_as_torch_does(ranks, dtype, name):
+    ranks(2, "cuda").run(_every_pair_of_float8, dtype, name)
+
+
+def _larger_than_the_scratch_space(me):
+    count = 10_000_001
+    inputs = [torch.arange(count, device="cuda", dtype=torch.int32) * odd for odd in (3, 5)]
+    tensor = inputs[me.rank].clone()
+    dist.all_reduce(tensor, dist.ReduceOp.BXOR, async_op=True).wait()
+    return torch.equal(tensor, inputs[0] ^ inputs[1])
+
+
+def test_a_large_tensor_is_reduced_in_pieces(ranks):
+    assert ranks(2, "cuda").run(_larger_than_the_scratch_space) == [True, True]
