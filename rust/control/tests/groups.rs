@@ -1,73 +1,14 @@
-//! Ranks as threads, over real sockets.
+mod rig;
 
-use parking_lot::Mutex;
-use rsccl_control::{Joining, Member, dump_trace, join};
-use rsccl_core::{
-    Buffer, DType, Error, ErrorKind, Kind, Lane, Op, Parts, Rank, Result, Roster, Signature, Store,
-    Supervisor, Symptom,
-};
-use std::collections::HashMap;
+use rig::{LONG, Memory, all_reduce, attempt, group, joined};
+use rsccl_control::{Member, dump_trace};
+use rsccl_core::{Error, ErrorKind, Lane, Op, Result, Roster, Signature, Supervisor, Symptom};
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-const LONG: Duration = Duration::from_secs(60);
-
-#[derive(Default)]
-struct Memory(Mutex<HashMap<String, Vec<u8>>>);
-
-impl Store for Memory {
-    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.0.lock().insert(key.into(), value.into());
-        Ok(())
-    }
-
-    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        Ok(self.0.lock().get(key).cloned())
-    }
-
-    fn remove(&self, key: &str) -> Result<()> {
-        self.0.lock().remove(key);
-        Ok(())
-    }
-}
-
-/// Joins as each `(rank, size)` at once. Later ones start first, so they meet any stale keys.
-fn attempt(
-    store: &Memory,
-    ranks: &[(Rank, usize)],
-    timeout: Duration,
-) -> Vec<Result<(Member, Roster)>> {
-    rsccl_net::hint_master("127.0.0.1");
-    thread::scope(|scope| {
-        let start = |&(rank, size): &(Rank, usize)| {
-            scope.spawn(move || {
-                let (global_ranks, card) = (&Vec::from_iter(0..size), vec![rank as u8]);
-                let interrupt = &|| false;
-                join(Joining { store, name: "g", rank, global_ranks, card, timeout, interrupt })
-            })
-        };
-        let threads: Vec<_> = ranks.iter().rev().map(start).collect();
-        threads.into_iter().rev().map(|thread| thread.join().unwrap()).collect()
-    })
-}
-
-fn joined(store: &Memory, size: usize) -> (Vec<Member>, Vec<Roster>) {
-    let ranks: Vec<_> = (0..size).map(|rank| (rank, size)).collect();
-    attempt(store, &ranks, LONG).into_iter().map(Result::unwrap).unzip()
-}
-
-fn group(size: usize) -> Vec<Member> {
-    joined(&Memory::default(), size).0
-}
-
 fn errors(attempts: Vec<Result<(Member, Roster)>>) -> Vec<String> {
     attempts.into_iter().map(|attempt| attempt.err().expect("it joined").message).collect()
-}
-
-fn all_reduce(count: usize) -> Op {
-    let side = Parts::Whole(Buffer { addr: 64, count });
-    Op { input: side.clone(), output: side, ..Op::new(Kind::AllReduce, DType::F32) }
 }
 
 fn failure(member: &Member) -> Error {

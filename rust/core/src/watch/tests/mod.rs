@@ -1,0 +1,6 @@
+//! The protocol on a virtual clock and a virtual network.
+
+mod faults;
+mod mismatches;
+mod set_up;
+mod world;

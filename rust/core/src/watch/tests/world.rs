@@ -1,0 +1,195 @@
+use crate::watch::*;
+use crate::{Buffer, DType, Error, Kind, Lane, Op, Parts, Rank, Signature, Symptom};
+use parking_lot::{Mutex, MutexGuard};
+use std::sync::Arc;
+use std::time::Duration;
+
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+const LATENCY: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum State {
+    Running,
+    Stopped,
+    /// Running, but on the far side of a partition.
+    CutOff,
+    Gone,
+}
+
+pub struct Node {
+    pub watch: Watch,
+    pub journal: Mutex<Journal>,
+    pub elsewhere: Option<Elsewhere>,
+    pub failure: Option<Error>,
+    pub warnings: Vec<String>,
+    pub sent: usize,
+}
+
+pub struct World {
+    pub nodes: Vec<Node>,
+    pub states: Vec<State>,
+    time: Duration,
+    /// From, to and what.
+    in_flight: Vec<(Rank, Rank, Result<Message, Loss>)>,
+}
+
+struct View<'a> {
+    time: Duration,
+    journal: &'a Mutex<Journal>,
+    elsewhere: &'a Option<Elsewhere>,
+    states: &'a [State],
+}
+
+impl Surroundings for View<'_> {
+    fn time(&self) -> Duration {
+        self.time
+    }
+
+    fn now(&self) -> Now {
+        Now { stamp: self.time.as_millis() as u64, seconds_per_tick: 1e-3 }
+    }
+
+    fn journal(&self) -> MutexGuard<'_, Journal> {
+        self.journal.lock()
+    }
+
+    fn elsewhere(&self) -> Option<Elsewhere> {
+        self.elsewhere.clone()
+    }
+
+    fn probe(&self, rank: Rank) -> Silence {
+        if self.states[rank] == State::Stopped { Silence::Frozen } else { Silence::Unreachable }
+    }
+
+    fn is_congested(&self, _: Rank) -> bool {
+        false
+    }
+
+    fn whereabouts(&self, rank: Rank) -> String {
+        format!("pid {rank}")
+    }
+}
+
+pub fn naming(rank: Rank, size: usize) -> Arc<Naming> {
+    Arc::new(Naming { group: "g".into(), rank, global_ranks: (0..size).collect() })
+}
+
+pub fn op(kind: Kind, count: usize) -> Op {
+    let side = Parts::Whole(Buffer { addr: 64, count });
+    Op { input: side.clone(), output: side, ..Op::new(kind, DType::F32) }
+}
+
+pub fn transfer(kind: Kind, peer: Rank, count: usize, tag: i32) -> Op {
+    Op { peer: Some(peer), tag, ..op(kind, count) }
+}
+
+impl World {
+    pub fn new(size: usize) -> Self {
+        let node = |rank| Node {
+            watch: Watch::new(naming(rank, size), &[]),
+            journal: Mutex::new(Journal::new(rank, size)),
+            elsewhere: None,
+            failure: None,
+            warnings: Vec::new(),
+            sent: 0,
+        };
+        let (nodes, states) = ((0..size).map(node).collect(), vec![State::Running; size]);
+        let mut world = Self { nodes, states, time: Duration::ZERO, in_flight: Vec::new() };
+        (0..size).for_each(|rank| world.drive(rank, |_, _| {}));
+        world.pass(10);
+        world.nodes.iter_mut().for_each(|node| node.sent = 0);
+        world
+    }
+
+    pub fn running(&self) -> Vec<Rank> {
+        (0..self.nodes.len()).filter(|&rank| self.states[rank] == State::Running).collect()
+    }
+
+    pub fn begin(&mut self, rank: Rank, lane: Lane, op: &Op) -> Ticket {
+        self.nodes[rank].journal.lock().begin(lane, op, TIMEOUT, self.time.as_millis() as u64)
+    }
+
+    pub fn end(&mut self, rank: Rank, ticket: Ticket) {
+        self.nodes[rank].journal.lock().end(ticket, self.time.as_millis() as u64);
+    }
+
+    pub fn call(&mut self, rank: Rank, lane: Lane, op: &Op) {
+        let ticket = self.begin(rank, lane, op);
+        self.end(rank, ticket);
+    }
+
+    pub fn time_out(&mut self, rank: Rank, lane: Lane, op: &Op) {
+        let symptom = Symptom::stalled(lane, Signature::of(op), TIMEOUT);
+        self.drive(rank, |watch, local| watch.diagnose(symptom, local));
+    }
+
+    pub fn leave(&mut self, rank: Rank) {
+        self.drive(rank, |watch, local| watch.leave(local));
+        self.kill(rank);
+    }
+
+    pub fn kill(&mut self, rank: Rank) {
+        self.states[rank] = State::Gone;
+        let links = self.nodes[rank].watch.links();
+        self.in_flight.extend(links.map(|peer| (rank, peer, Err(Loss::Closed))));
+    }
+
+    pub fn pass(&mut self, milliseconds: u32) {
+        for _ in 0..milliseconds {
+            self.time += LATENCY;
+            for (from, to, delivery) in std::mem::take(&mut self.in_flight) {
+                let is_cut = |rank: Rank| self.states[rank] == State::CutOff;
+                match (self.states[to], delivery) {
+                    (State::Gone, Ok(_)) => self.in_flight.push((to, from, Err(Loss::Absent))),
+                    (State::Gone | State::Stopped, _) => {}
+                    _ if is_cut(from) != is_cut(to) => {}
+                    (_, Ok(message)) => {
+                        self.drive(to, |it, local| it.receive(from, message, local))
+                    }
+                    (_, Err(loss)) => self.drive(to, |it, local| it.lost(from, loss, local)),
+                }
+            }
+            // Ranks tick out of step.
+            let period = TICK.as_millis() as usize;
+            for rank in (self.time.as_millis() as usize % period..self.nodes.len()).step_by(period)
+            {
+                if matches!(self.states[rank], State::Running | State::CutOff) {
+                    self.drive(rank, |watch, local| watch.tick(local));
+                }
+            }
+        }
+    }
+
+    /// Checks that every running rank has failed with all of `phrases`.
+    #[track_caller]
+    pub fn expect(&self, phrases: &[&str]) {
+        for rank in self.running() {
+            let error = self.nodes[rank].failure.as_ref();
+            let says = |phrase| error.is_some_and(|error| error.message.contains(phrase));
+            assert!(phrases.iter().all(says), "rank {rank} has {error:?}");
+        }
+    }
+
+    #[track_caller]
+    pub fn expect_calm(&self) {
+        for (rank, node) in self.nodes.iter().enumerate() {
+            assert_eq!((rank, &node.failure, &node.warnings), (rank, &None, &vec![]));
+        }
+    }
+
+    fn drive(&mut self, rank: Rank, step: impl FnOnce(&mut Watch, &dyn Surroundings)) {
+        let Node { watch, journal, elsewhere, failure, warnings, sent } = &mut self.nodes[rank];
+        step(watch, &View { time: self.time, journal, elsewhere, states: &self.states });
+        for action in watch.actions() {
+            match action {
+                Action::Send(to, message) => {
+                    *sent += 1;
+                    self.in_flight.push((rank, to, Ok(message)));
+                }
+                Action::Fail(error) => assert_eq!(failure.replace(error), None),
+                Action::Warn(text) => warnings.push(text),
+                Action::Close(_) | Action::Explain(_) => {}
+            }
+        }
+    }
+}
