@@ -3,7 +3,9 @@
 use crate::hub::Hub;
 use crate::{clock, trace};
 use parking_lot::Mutex;
-use rsccl_core::watch::{Elsewhere, FINDING_LASTS, Journal, Naming, STUCK_AFTER, Stamp};
+use rsccl_core::watch::{
+    Elsewhere, FINDING_LASTS, Journal, Naming, STUCK_AFTER, SharedJournal, Stamp,
+};
 use rsccl_core::{Completion, Error};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 use std::sync::{Arc, Weak};
@@ -17,7 +19,7 @@ pub type OnFailure = Box<dyn Fn(&Error) + Send + Sync>;
 pub struct Record {
     pub id: u128,
     pub naming: Arc<Naming>,
-    pub journal: Mutex<Journal>,
+    pub journal: SharedJournal,
     /// Finishes only by failing.
     pub end: Completion,
     pub on_failure: Mutex<Option<OnFailure>>,
@@ -32,7 +34,7 @@ impl Record {
         clock::stamp();
         let record = Arc::new(Self {
             id,
-            journal: Mutex::new(Journal::new(naming.rank, naming.size())),
+            journal: SharedJournal::new(Journal::new(naming.rank, naming.size())),
             naming,
             end: Completion::default(),
             on_failure: Mutex::new(None),

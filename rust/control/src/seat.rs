@@ -5,9 +5,8 @@ use crate::clock;
 use crate::process::{Health, Process};
 use crate::record::Record;
 use crate::switchboard::{Event, Switchboard};
-use parking_lot::MutexGuard;
 use rsccl_core::watch::{
-    Action, Elsewhere, Journal, Loss, Naming, Now, Rendezvous, Silence, Surroundings, Watch,
+    Action, Elsewhere, Loss, Naming, Now, Rendezvous, SharedJournal, Silence, Surroundings, Watch,
 };
 use rsccl_core::{Error, ErrorKind, Rank};
 use rsccl_net::VERSION;
@@ -161,8 +160,8 @@ impl Surroundings for Local<'_> {
         clock::now()
     }
 
-    fn journal(&self) -> MutexGuard<'_, Journal> {
-        self.record.journal.lock()
+    fn journal(&self) -> &SharedJournal {
+        &self.record.journal
     }
 
     fn elsewhere(&self) -> Option<Elsewhere> {

@@ -210,7 +210,7 @@ impl Case<'_> {
 
     /// A line for each set of ranks that are in the same state, the smallest sets first.
     fn lines(&self, ranks: &[Rank], most: usize) -> Vec<String> {
-        let common = self.local.journal().last_common();
+        let common = self.local.journal().lock().last_common();
         let mut alike = BTreeMap::<String, Vec<Rank>>::new();
         for &rank in ranks {
             alike.entry(self.state(rank, common, false)).or_default().push(rank);

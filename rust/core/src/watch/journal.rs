@@ -98,6 +98,10 @@ pub struct Activity {
     pub waiting: Vec<Aged>,
 }
 
+/// The lock is held for nanoseconds and almost never contended, and one that can put threads to sleep
+/// costs twice the atomic operations.
+pub type SharedJournal = spin::mutex::SpinMutex<Journal, spin::Yield>;
+
 pub struct Journal {
     rank: Rank,
     size: usize,

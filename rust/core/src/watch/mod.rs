@@ -17,7 +17,9 @@ mod tests;
 
 pub use audit::Check;
 pub use blame::STUCK_AFTER;
-pub use journal::{Activity, Aged, Call, Entry, Journal, Now, Stamp, Ticket, Transfers};
+pub use journal::{
+    Activity, Aged, Call, Entry, Journal, Now, SharedJournal, Stamp, Ticket, Transfers,
+};
 pub use message::{Action, Assembly, Elsewhere, Loss, Message, Round, Silence, Status};
 pub use naming::Naming;
 pub use rendezvous::Rendezvous;

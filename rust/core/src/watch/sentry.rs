@@ -7,11 +7,10 @@ use super::inquiry::{self, Inquiry, Role};
 use super::message::Farewell;
 use super::overlay::Overlay;
 use super::{
-    Action, Activity, Call, Check, Elsewhere, Journal, Loss, Message, Naming, Now, Round, Silence,
-    Status,
+    Action, Activity, Call, Check, Elsewhere, Loss, Message, Naming, Now, Round, SharedJournal,
+    Silence, Status,
 };
 use crate::{Error, ErrorKind, Rank, Symptom};
-use parking_lot::MutexGuard;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -33,7 +32,7 @@ pub trait Surroundings {
     /// Since any fixed moment. It stands still during one call into the watch.
     fn time(&self) -> Duration;
     fn now(&self) -> Now;
-    fn journal(&self) -> MutexGuard<'_, Journal>;
+    fn journal(&self) -> &SharedJournal;
     /// If the process waits in another group, this also gets that group to [`Watch::explain`] it.
     fn elsewhere(&self) -> Option<Elsewhere>;
     /// Why a neighbour has not answered.
@@ -160,7 +159,7 @@ impl Watch {
             Symptom::LinkLost { peer, detail } => Question::LinkLost { peer, detail },
             Symptom::Stalled { lane, call: signature, after, mut waiting_for } => {
                 waiting_for.sort_unstable();
-                let call = local.journal().find(lane, &signature);
+                let call = local.journal().lock().find(lane, &signature);
                 Question::TimedOut { lane, signature, call, after, waiting_for }
             }
         };
@@ -186,7 +185,7 @@ impl Watch {
         }
         self.told_this_tick = false;
         self.tell_departures();
-        local.journal().swap_checks(&mut self.checks);
+        local.journal().lock().swap_checks(&mut self.checks);
         if self.failure.is_some() {
             return;
         }
@@ -207,7 +206,7 @@ impl Watch {
 
     /// The last call. It may still find a mismatch.
     pub fn leave(&mut self, local: &dyn Surroundings) {
-        local.journal().swap_checks(&mut self.checks);
+        local.journal().lock().swap_checks(&mut self.checks);
         if self.failure.is_none()
             && let Some(error) = self.run_audit(true, local.time(), local)
         {
@@ -220,7 +219,7 @@ impl Watch {
         }
         self.told_this_tick = false;
         self.tell_departures();
-        let (activity, transfers) = (activity(local), local.journal().transfers());
+        let (activity, transfers) = (activity(local), local.journal().lock().transfers());
         let reason = match local.elsewhere() {
             Some(Elsewhere::Failed(error)) => Some(error),
             _ => None,
@@ -473,5 +472,5 @@ impl Watch {
 }
 
 fn activity(local: &dyn Surroundings) -> Activity {
-    local.journal().activity(local.now())
+    local.journal().lock().activity(local.now())
 }

@@ -1,6 +1,5 @@
 use crate::watch::*;
 use crate::{Buffer, DType, Error, Kind, Lane, Op, Parts, Rank, Signature, Symptom};
-use parking_lot::{Mutex, MutexGuard};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +17,7 @@ pub enum State {
 
 pub struct Node {
     pub watch: Watch,
-    pub journal: Mutex<Journal>,
+    pub journal: SharedJournal,
     pub elsewhere: Option<Elsewhere>,
     pub failure: Option<Error>,
     pub warnings: Vec<String>,
@@ -35,7 +34,7 @@ pub struct World {
 
 struct View<'a> {
     time: Duration,
-    journal: &'a Mutex<Journal>,
+    journal: &'a SharedJournal,
     elsewhere: &'a Option<Elsewhere>,
     states: &'a [State],
 }
@@ -49,8 +48,8 @@ impl Surroundings for View<'_> {
         Now { stamp: self.time.as_millis() as u64, seconds_per_tick: 1e-3 }
     }
 
-    fn journal(&self) -> MutexGuard<'_, Journal> {
-        self.journal.lock()
+    fn journal(&self) -> &SharedJournal {
+        self.journal
     }
 
     fn elsewhere(&self) -> Option<Elsewhere> {
@@ -87,7 +86,7 @@ impl World {
     pub fn new(size: usize) -> Self {
         let node = |rank| Node {
             watch: Watch::new(naming(rank, size), &[]),
-            journal: Mutex::new(Journal::new(rank, size)),
+            journal: SharedJournal::new(Journal::new(rank, size)),
             elsewhere: None,
             failure: None,
             warnings: Vec::new(),
