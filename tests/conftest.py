@@ -36,7 +36,8 @@ def pytest_configure_node(node):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and gpu_count() == 0:
+    needs_gpu = item.get_closest_marker("gpu") or item.get_closest_marker("gpu_suite")
+    if needs_gpu and gpu_count() == 0:
         pytest.skip("needs a GPU")
 
 

@@ -2,7 +2,8 @@
 
 from harness.ranks import Ranks
 
-MOST_POOLS = 5
+# Idle ranks hold memory, and MPS admits only 48 clients from all of pytest-xdist's workers.
+MOST_RANKS = {"cpu": 14, "cuda": 6}
 
 
 class Pools:
@@ -15,19 +16,23 @@ class Pools:
     def __call__(self, size, device="cpu", backend="rsccl", *, env=None, fresh=False):
         """With `backend=None` the ranks have no group, whatever their last user left behind."""
         env = {**(self._gpu_environment if device == "cuda" else {}), **(env or {})}
-        key = (size, device, backend, fresh, *sorted(env.items()))
+        key = (device, size, backend, fresh, *sorted(env.items()))
         ranks = self._pools.pop(key, None)
         if ranks is not None and ranks.failed:
             ranks.kill()
             ranks = None
         if ranks is None:
-            if len(self._pools) >= MOST_POOLS:
-                self._retire(next(iter(self._pools)))
+            self._make_room(size, device)
             ranks = Ranks(size, device, backend, env=env, fresh=fresh)
         self._pools[key] = ranks
         if backend is None:
             ranks.reset()
         return ranks
+
+    def _make_room(self, size, device):
+        oldest_first = [key for key in self._pools if key[0] == device]
+        while oldest_first and size + sum(key[1] for key in oldest_first) > MOST_RANKS[device]:
+            self._retire(oldest_first.pop(0))
 
     def _retire(self, key):
         ranks = self._pools.pop(key)

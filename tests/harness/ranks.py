@@ -52,6 +52,7 @@ class Ranks:
         self._store = _rig.serve_store()
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
         self._pipes, self._processes = [], []
+        self._output_before_call = [0] * size
         context = multiprocessing.get_context("spawn" if fresh else "forkserver")
         context.set_forkserver_preload(PRELOADED)
         try:
@@ -103,6 +104,7 @@ class Ranks:
         """The first half of `run`. `on` lists the ranks to call, by default all."""
         message = pickle.dumps((function, args, kwargs))
         for rank in self._chosen(on):
+            self._output_before_call[rank] = len(self.output(rank))
             # `results` reports a rank that has died.
             with contextlib.suppress(ConnectionError):
                 self._pipes[rank].send_bytes(message)
@@ -145,7 +147,8 @@ class Ranks:
             os.kill(self.pids[rank], inside.DUMP_STACKS)
             time.sleep(0.2)
         detail = "" if kind == "returned" else detail
-        return f"--- rank {rank} {kind}\n{detail}\n{self.output(rank)[-OUTPUT_TAIL:]}"
+        output = self.output(rank)[self._output_before_call[rank] :]
+        return f"--- rank {rank} {kind}\n{detail}\n{output[-OUTPUT_TAIL:]}"
 
     def exit_code(self, rank, timeout=10):
         """Waits for `rank` to end. Negative for a signal, None if it is still running."""

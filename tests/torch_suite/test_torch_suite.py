@@ -1,0 +1,51 @@
+"""Torch's own distributed tests, under the name "rsccl" and under the names that it can serve."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import RankFailure
+from torch_suite import names, run_test
+
+# Tests that assert a limit or a message of torch's own backend, by backend name and test.
+EXCEPTED = {}
+
+
+def _run(ranks, device, backend, name, replace):
+    env = {"BACKEND": backend, "RSCCL_REPLACE": backend if replace else ""}
+    with tempfile.TemporaryDirectory() as folder:
+        for part in ("barrier", "test_dir"):
+            Path(folder, part).mkdir()
+        ranks(2, device, None, env=env).run(run_test, name, Path(folder), timeout=60)
+
+
+def _run_on_rsccl(ranks, device, backend, name):
+    if reason := EXCEPTED.get((backend, name)):
+        pytest.skip(reason)
+    _run(ranks, device, backend, name, replace=backend != "rsccl")
+
+
+@pytest.mark.parametrize("name", names()["cpu"])
+@pytest.mark.parametrize("backend", ["rsccl", "gloo"])
+def test_cpu(ranks, backend, name):
+    _run_on_rsccl(ranks, "cpu", backend, name)
+
+
+@pytest.mark.gpu_suite
+@pytest.mark.parametrize("name", names()["cuda"])
+@pytest.mark.parametrize("backend", ["rsccl", "nccl"])
+def test_cuda(ranks, backend, name):
+    """Some tests need GPUs that really differ, so a failure counts unless torch's backend fails."""
+    try:
+        _run_on_rsccl(ranks, "cuda", backend, name)
+    except RankFailure:
+        for reference in ("nccl", "gloo"):
+            try:
+                _run(ranks, "cuda", reference, name, replace=False)
+                break
+            except pytest.skip.Exception:
+                continue
+            except RankFailure:
+                pytest.skip(f"{reference} fails it too on this machine")
+        raise
