@@ -2,25 +2,41 @@
 
 use super::{Effort, Turn};
 use crate::shm::{Bell, Topics};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 /// The longest sleep while work is pending, and so the precision of deadlines.
 pub const SLICE: Duration = Duration::from_millis(20);
-/// Polls in a row without a system call: a few microseconds of them.
-const SPINS: u32 = 100;
+/// Polls in a row before the clock is first read: most short waits end within them.
+const BLIND_SPINS: u32 = 16;
+const SPIN: Duration = Duration::from_micros(50);
 /// A yield that takes longer than this gave the core to another thread.
 const LONE_YIELD: Duration = Duration::from_micros(3);
+/// One that takes longer than this gave it to a thread that computes for a whole time slice.
+const COSTLY_YIELD: Duration = Duration::from_millis(1);
+/// For how many times its length a costly yield is not risked again.
+const CAUTION: u32 = 50;
 
-/// Whether this process has lately had to share its cores. Spinning then only delays the peer.
-static CROWDED: AtomicBool = AtomicBool::new(false);
+/// Who else wants this thread's core, to judge by its last yield.
+#[derive(Clone, Copy)]
+enum Company {
+    /// Spinning costs nobody anything.
+    Nobody,
+    /// Threads that soon give the core back, such as more ranks than cores. Spinning delays them.
+    Brief,
+    /// Threads that keep the core. A sleeper gets it back when woken; a yielder does not.
+    Greedy { until: Instant },
+}
+
+thread_local! {
+    static COMPANY: Cell<Company> = const { Cell::new(Company::Nobody) };
+}
 
 pub struct Patience {
-    /// How long to stay awake with nothing to do.
-    awake: Duration,
     spins: u32,
     idle_since: Option<Instant>,
+    /// How long to stay awake with nothing to do.
+    awake: Duration,
     asleep: bool,
 }
 
@@ -36,7 +52,7 @@ impl Patience {
     }
 
     const fn new(awake: Duration) -> Self {
-        Self { awake, spins: 0, idle_since: None, asleep: false }
+        Self { spins: 0, idle_since: None, awake, asleep: false }
     }
 
     /// Whether it has run out, and nothing has moved since.
@@ -57,35 +73,21 @@ impl Patience {
         topics: impl Fn() -> Topics,
         mut poll: impl FnMut(Effort) -> Turn,
     ) -> bool {
-        // The clock is not read unless the wait outlasts the spinning.
         let mut start = None;
         loop {
             let mut turn = poll(Effort::Glance);
             match turn {
                 Turn::Finished => return true,
-                Turn::Blocked if !self.asleep && self.spins < SPINS && !CROWDED.load(Relaxed) => {
-                    self.spins += 1;
-                    std::hint::spin_loop();
-                    continue;
-                }
+                Turn::Blocked if self.spins_blindly() => continue,
                 _ => {}
             }
             let now = Instant::now();
             let left = limit.saturating_sub(now - *start.get_or_insert(now));
-            if turn == Turn::Blocked && !self.asleep {
-                self.asleep = now - *self.idle_since.get_or_insert(now) >= self.awake;
-            }
-            if left.is_zero() || (turn == Turn::Blocked && self.asleep) {
+            if left.is_zero() || (turn == Turn::Blocked && !self.stays_awake(now)) {
                 let listening = bell.listen(topics());
                 turn = turn.max(poll(Effort::BeforeSleep));
                 if turn == Turn::Blocked && !left.is_zero() {
                     listening.sleep(left.min(SLICE));
-                }
-            } else if turn == Turn::Blocked {
-                std::thread::yield_now();
-                let crowded = now.elapsed() > LONE_YIELD;
-                if crowded != CROWDED.load(Relaxed) {
-                    CROWDED.store(crowded, Relaxed);
                 }
             }
             if turn == Turn::Moved {
@@ -95,5 +97,34 @@ impl Patience {
                 return turn == Turn::Finished;
             }
         }
+    }
+
+    #[inline]
+    fn spins_blindly(&mut self) -> bool {
+        let spins = self.spins < BLIND_SPINS && !matches!(COMPANY.get(), Company::Brief);
+        if spins {
+            self.spins += 1;
+            std::hint::spin_loop();
+        }
+        spins
+    }
+
+    /// Lets a moment pass, unless it is time to sleep.
+    fn stays_awake(&mut self, now: Instant) -> bool {
+        let idle = now - *self.idle_since.get_or_insert(now);
+        match COMPANY.get() {
+            _ if self.asleep || idle >= self.awake => self.asleep = true,
+            Company::Nobody | Company::Greedy { .. } if idle < SPIN => std::hint::spin_loop(),
+            Company::Greedy { until } if now < until => self.asleep = true,
+            _ => {
+                std::thread::yield_now();
+                COMPANY.set(match now.elapsed() {
+                    away if away < LONE_YIELD => Company::Nobody,
+                    away if away < COSTLY_YIELD => Company::Brief,
+                    away => Company::Greedy { until: now + away.min(SLICE) * CAUTION },
+                });
+            }
+        }
+        !self.asleep
     }
 }
