@@ -81,6 +81,7 @@ void Batch::add(const Operation& operation) {
   const auto dtype = some.empty() ? at::kByte : some[0].scalar_type();
   ffi::Descriptor descriptor{.kind = operation.kind,
                              .dtype = dtypeCode(dtype),
+                             .algorithm = operation.algorithm,
                              .has_peer = operation.peer.has_value(),
                              .tag = operation.tag,
                              .peer = operation.peer.value_or(0),

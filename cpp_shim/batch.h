@@ -32,6 +32,8 @@ struct Operation {
   const c10d::ReduceOp* reduce = nullptr;
   std::optional<int64_t> peer;
   int tag = 0;
+  // From ffi::algorithm_code.
+  uint8_t algorithm = 0;
 };
 
 // The tensors that a call needs until it is over.

@@ -16,10 +16,13 @@ template <typename T, typename Base>
 using Class = py::class_<T, Base, c10::intrusive_ptr<T>>;
 
 void addOptions(py::module_& module) {
-  const auto make = [](bool highPriorityStream, std::optional<int64_t> sharedMemoryBytes,
+  const auto make = [](std::optional<std::string> algorithm, bool deterministic,
+                       bool highPriorityStream, std::optional<int64_t> sharedMemoryBytes,
                        std::optional<Options::NcclConfig> ncclConfig) {
     TORCH_CHECK_VALUE(sharedMemoryBytes.value_or(0) >= 0, "rsccl: shared_memory_bytes is negative");
     auto options = c10::make_intrusive<Options>();
+    options->algorithm = std::move(algorithm);
+    options->deterministic = deterministic;
     options->highPriorityStream = highPriorityStream;
     options->sharedMemoryBytes = sharedMemoryBytes;
     options->ncclConfig = ncclConfig.value_or(Options::NcclConfig());
@@ -30,8 +33,11 @@ void addOptions(py::module_& module) {
     return c10::make_intrusive<Options>(self);
   };
   Class<Options, c10d::Backend::Options>(module, "Options", "The pg_options of an rsccl group.")
-      .def(py::init(make), py::kw_only(), "high_priority_stream"_a = false,
-           "shared_memory_bytes"_a = py::none(), "nccl_config"_a = py::none())
+      .def(py::init(make), py::kw_only(), "algorithm"_a = py::none(), "deterministic"_a = false,
+           "high_priority_stream"_a = false, "shared_memory_bytes"_a = py::none(),
+           "nccl_config"_a = py::none())
+      .def_readonly("algorithm", &Options::algorithm)
+      .def_readonly("deterministic", &Options::deterministic)
       .def_readonly("high_priority_stream", &Options::highPriorityStream)
       .def_readonly("shared_memory_bytes", &Options::sharedMemoryBytes)
       .def_readonly("nccl_config", &Options::ncclConfig)

@@ -20,13 +20,19 @@ struct Options final : c10d::Backend::Options {
   }
 
   ffi::Options forEngine() const {
-    ffi::Options options{highPriorityStream, sharedMemoryBytes.value_or(-1), {}};
+    ffi::Options options{algorithm.value_or(""),
+                         deterministic,
+                         highPriorityStream,
+                         sharedMemoryBytes.value_or(-1),
+                         {}};
     for (const auto& [name, value] : ncclConfig) {
       options.nccl.push_back({name, std::visit([](auto& v) { return c10::str(v); }, value)});
     }
     return options;
   }
 
+  std::optional<std::string> algorithm;
+  bool deterministic = false;
   bool highPriorityStream = false;
   std::optional<int64_t> sharedMemoryBytes;
   NcclConfig ncclConfig;

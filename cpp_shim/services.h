@@ -1,4 +1,5 @@
-// What the engine asks of its host. The generated bridge includes this, so it names nothing of torch.
+// What the engine asks of its host. The generated bridge includes this, so it names nothing of
+// torch.
 #pragma once
 
 #include <functional>

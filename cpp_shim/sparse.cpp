@@ -23,9 +23,10 @@ Backend::WorkPtr Backend::allreduce_sparse(List& tensors, const c10d::AllreduceO
   const auto table = headers.accessor<int64_t, 2>();
   std::vector<int64_t> counts;
   for (int rank = 0; rank < size_; ++rank) {
-    TORCH_CHECK_WITH(DistBackendError, table[rank][1] == table[rank_][1], "rsccl: all_reduce: rank ",
-                     rank_, " has a sparse tensor of shape ", own.sizes(), " with ",
-                     own.sparse_dim(), " sparse dimensions, and rank ", rank, " a different one");
+    TORCH_CHECK_WITH(DistBackendError, table[rank][1] == table[rank_][1],
+                     "rsccl: all_reduce: rank ", rank_, " has a sparse tensor of shape ",
+                     own.sizes(), " with ", own.sparse_dim(), " sparse dimensions, and rank ", rank,
+                     " a different one");
     counts.push_back(table[rank][0]);
   }
 

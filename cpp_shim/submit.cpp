@@ -126,19 +126,19 @@ void Backend::callHookAfter(Work& work) {
     ++hooksOwed_;
   }
   using Clock = std::chrono::steady_clock;
-  work.whenFinished([self = c10::intrusive_ptr<Backend>::reclaim_copy(this),
-                     started = Clock::now()](Work& work) {
-    const auto settle = c10::make_scope_exit([&] {
-      std::lock_guard lock(self->mutex_);
-      --self->hooksOwed_;
-      self->hookRan_.notify_all();
-    });
-    // Failed and captured work has no duration to report.
-    if (const auto duration = work.duration()) {
-      self->onCompletionHook_(std::make_shared<c10d::WorkInfo>(
-          work.retrieveOpType(), work.getSequencenumber(), started, Clock::now(), *duration));
-    }
-  });
+  work.whenFinished(
+      [self = c10::intrusive_ptr<Backend>::reclaim_copy(this), started = Clock::now()](Work& work) {
+        const auto settle = c10::make_scope_exit([&] {
+          std::lock_guard lock(self->mutex_);
+          --self->hooksOwed_;
+          self->hookRan_.notify_all();
+        });
+        // Failed and captured work has no duration to report.
+        if (const auto duration = work.duration()) {
+          self->onCompletionHook_(std::make_shared<c10d::WorkInfo>(
+              work.retrieveOpType(), work.getSequencenumber(), started, Clock::now(), *duration));
+        }
+      });
 }
 
 void Backend::waitForPendingWorks() {

@@ -9,10 +9,16 @@ class Options(c10d.Backend.Options):
     def __init__(
         self,
         *,
+        algorithm: str | None = None,
+        deterministic: bool = False,
         high_priority_stream: bool = False,
         shared_memory_bytes: int | None = None,
         nccl_config: Mapping[str, int | str] | None = None,
     ) -> None: ...
+    @property
+    def algorithm(self) -> str | None: ...
+    @property
+    def deterministic(self) -> bool: ...
     @property
     def high_priority_stream(self) -> bool: ...
     @property

@@ -31,5 +31,5 @@ def translate(given: Any) -> native.Options:
     values = {name: getattr(config, name, None) for name in _NCCL_FIELDS}
     return native.Options(
         high_priority_stream=getattr(given, "is_high_priority_stream", False),
-        nccl_config={name: value for name, value in values.items() if value not in _NCCL_UNSET},  # type: ignore[misc]
+        nccl_config={name: value for name, value in values.items() if value not in _NCCL_UNSET},
     )

@@ -40,7 +40,10 @@ def _emulated(me, tensor):
 
 def _exchanged(me, tensor):
     inbox = torch.empty_like(tensor)
-    batch = [dist.P2POp(dist.isend, tensor, 1 - me.rank), dist.P2POp(dist.irecv, inbox, 1 - me.rank)]
+    batch = [
+        dist.P2POp(dist.isend, tensor, 1 - me.rank),
+        dist.P2POp(dist.irecv, inbox, 1 - me.rank),
+    ]
     for work in dist.batch_isend_irecv(batch):
         work.wait()
     return tensor + inbox

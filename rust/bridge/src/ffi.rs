@@ -3,7 +3,7 @@
 // The generated glue has no safety comments of its own.
 #![allow(clippy::missing_safety_doc, clippy::undocumented_unsafe_blocks)]
 
-use crate::group::{Group, check_options, dtype_code, join, operation_name};
+use crate::group::{Group, algorithm_code, check_options, dtype_code, join, operation_name};
 use crate::work::Work;
 
 pub use bridge::*;
@@ -54,6 +54,8 @@ mod bridge {
         dtype: u8,
         /// As `c10d::ReduceOp` numbers them.
         reduce: u8,
+        /// From `algorithm_code`.
+        algorithm: u8,
         has_peer: bool,
         tag: i32,
         peer: i64,
@@ -80,6 +82,9 @@ mod bridge {
     }
 
     struct Options {
+        /// Empty for the default.
+        algorithm: String,
+        deterministic: bool,
         high_priority_stream: bool,
         /// Negative for the default.
         shared_memory_bytes: i64,
@@ -113,6 +118,7 @@ mod bridge {
 
     extern "Rust" {
         fn dtype_code(name: &str, size: usize) -> Result<u8>;
+        fn algorithm_code(name: &str) -> Result<u8>;
         fn operation_name(kind: Kind) -> &'static str;
         fn check_options(options: &Options) -> Result<()>;
         fn join(

@@ -5,8 +5,8 @@ use crate::ffi::{self, Callback, Category, Descriptor, Scratch, Side, Span};
 use crate::work::Work;
 use cxx::UniquePtr;
 use rsccl_engine::{
-    self as engine, Buffer, DType, Error, ErrorKind, Factor, Kind, Op, Parts, Place, Rank,
-    ReduceOp, Stream,
+    self as engine, Algorithm, Buffer, DType, Error, ErrorKind, Factor, Kind, Op, Parts, Place,
+    Rank, ReduceOp, Stream,
 };
 use smallvec::SmallVec;
 use std::sync::Arc;
@@ -37,6 +37,10 @@ pub fn dtype_code(name: &str, size: usize) -> Result<u8, Failure> {
     dtype.map(|dtype| *dtype as u8).ok_or_else(unknown)
 }
 
+pub fn algorithm_code(name: &str) -> Result<u8, Failure> {
+    guarded(|| Ok(name.parse::<Algorithm>()? as u8))
+}
+
 pub fn operation_name(kind: ffi::Kind) -> &'static str {
     Kind::ALL[usize::from(kind.repr)].name()
 }
@@ -44,7 +48,10 @@ pub fn operation_name(kind: ffi::Kind) -> &'static str {
 fn options(options: &ffi::Options) -> Result<engine::Options, Error> {
     let mut nccl = engine::NcclConfig::default();
     options.nccl.iter().try_for_each(|setting| nccl.set(&setting.name, &setting.value))?;
+    let named = Some(&options.algorithm).filter(|name| !name.is_empty());
     Ok(engine::Options {
+        algorithm: named.map(|name| name.parse()).transpose()?,
+        deterministic: options.deterministic,
         high_priority_stream: options.high_priority_stream,
         shared_memory_bytes: options.shared_memory_bytes.try_into().ok(),
         nccl,
@@ -52,7 +59,7 @@ fn options(options: &ffi::Options) -> Result<engine::Options, Error> {
 }
 
 pub fn check_options(given: &ffi::Options) -> Result<(), Failure> {
-    guarded(|| options(given).map(drop))
+    guarded(|| options(given)?.check().map(drop))
 }
 
 pub fn join(
@@ -90,6 +97,8 @@ fn op(descriptor: &Descriptor, spans: &[Span]) -> Op {
             0 => Factor::Host(descriptor.factor),
             addr => Factor::Device(addr),
         },
+        algorithm: Algorithm::ALL[usize::from(descriptor.algorithm)],
+        placement: 0,
         peer: descriptor.has_peer.then_some(descriptor.peer as Rank),
         tag: descriptor.tag,
         input: parts(&descriptor.input),

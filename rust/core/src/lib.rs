@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod algorithm;
 mod completion;
 mod dtype;
 mod error;
@@ -14,6 +15,7 @@ mod symptom;
 mod validate;
 pub mod watch;
 
+pub use algorithm::{Algorithm, MOST_PEERS};
 pub use completion::{Completion, Done, Interrupt, Outcome};
 pub use dtype::{DType, Factor, ReduceOp};
 pub use error::{Error, ErrorKind, Result};

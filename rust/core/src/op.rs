@@ -1,6 +1,6 @@
 //! The one descriptor that every call becomes.
 
-use crate::{DType, Factor, ReduceOp};
+use crate::{Algorithm, DType, Factor, ReduceOp};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -169,6 +169,10 @@ pub struct Op {
     pub dtype: DType,
     pub reduce: ReduceOp,
     pub factor: Factor,
+    pub algorithm: Algorithm,
+    /// Where an all-reduce lies in memory that all ranks allocated together; zero elsewhere.
+    /// The engine sets it.
+    pub placement: u64,
     /// The root of a rooted collective, or the other end of a send or receive.
     /// A receive without one takes any source.
     pub peer: Option<Rank>,
@@ -185,6 +189,8 @@ impl Op {
             dtype,
             reduce: ReduceOp::Sum,
             factor: Factor::Host(1.0),
+            algorithm: Algorithm::Auto,
+            placement: 0,
             peer: None,
             tag: 0,
             input: Parts::default(),

@@ -1,6 +1,6 @@
 //! What ranks compare to learn whether they made the same call.
 
-use crate::{DType, Kind, Op, Parts, Rank, ReduceOp};
+use crate::{Algorithm, DType, Kind, Op, Parts, Rank, ReduceOp};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -13,11 +13,12 @@ pub struct Signature {
     pub kind: Kind,
     pub dtype: DType,
     pub reduce: ReduceOp,
+    pub algorithm: Algorithm,
     pub peer: Option<u32>,
     pub tag: i32,
     /// Elements on the larger side.
     pub count: u64,
-    /// A digest of the parts' lengths where they are uneven, else zero.
+    /// A digest of the parts' lengths where they are uneven, or an all-reduce's placement.
     pub splits: u64,
 }
 
@@ -25,7 +26,8 @@ impl Signature {
     #[inline]
     pub fn of(op: &Op) -> Self {
         let (count, splits) = match op.kind {
-            Kind::AllReduce | Kind::Reduce | Kind::Send => (op.input.count(), 0),
+            Kind::AllReduce => (op.input.count(), op.placement),
+            Kind::Reduce | Kind::Send => (op.input.count(), 0),
             Kind::Broadcast | Kind::Recv => (op.output.count(), 0),
             Kind::AllGather => (op.output.count(), digest(&op.output)),
             Kind::ReduceScatter => (op.input.count(), digest(&op.input)),
@@ -35,6 +37,7 @@ impl Signature {
             kind: op.kind,
             dtype: op.dtype,
             reduce: if op.kind.reduces() { op.reduce } else { ReduceOp::Sum },
+            algorithm: op.algorithm,
             peer: op.peer.map(|peer| peer as u32),
             tag: op.tag,
             count: count as u64,
@@ -67,10 +70,14 @@ impl fmt::Display for Signature {
             _ => write!(f, "{}({} x {}", self.kind, self.count, self.dtype)?,
         }
         if self.splits != 0 {
-            write!(f, ", uneven parts #{:04x}", self.splits & 0xffff)?;
+            let what = if self.kind == Kind::AllReduce { "peer memory" } else { "uneven parts" };
+            write!(f, ", {what} #{:04x}", self.splits & 0xffff)?;
         }
         if self.kind.reduces() {
             write!(f, ", {}", self.reduce)?;
+        }
+        if self.algorithm != Algorithm::Auto {
+            write!(f, ", {}", self.algorithm)?;
         }
         match (self.kind, self.peer) {
             (Kind::Send, Some(peer)) => write!(f, ", to rank {peer}, tag {}", self.tag)?,

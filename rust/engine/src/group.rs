@@ -2,10 +2,10 @@
 
 use crate::ending::{AbortHooks, Closing};
 use crate::process::{Process, interrupted};
-use crate::settings::GpuPolicy;
+use crate::settings::{GpuPolicy, default_algorithm};
 use crate::timeouts::{LONGEST, Timeouts};
 use rsccl_control::{Joining, Member};
-use rsccl_core::{Error, ErrorKind, Lane, Op, Rank, Result, Store, Supervisor, Symptom};
+use rsccl_core::{Algorithm, Error, ErrorKind, Lane, Op, Rank, Result, Store, Supervisor, Symptom};
 use rsccl_gpu::{Journal, NcclConfig};
 use std::mem::ManuallyDrop;
 use std::ops::Range;
@@ -15,11 +15,28 @@ use std::time::Duration;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
+    /// For the GPU all-reduces that it can serve and that name none. By default, `RSCCL_ALGO`.
+    pub algorithm: Option<Algorithm>,
+    /// Keeps a reduction's bits from depending on its size or on how tensors are bucketed.
+    pub deterministic: bool,
     /// Whether the GPU schedules the group's own streams ahead of others.
     pub high_priority_stream: bool,
     /// This rank's shared memory for the group. Zero means TCP only.
     pub shared_memory_bytes: Option<usize>,
     pub nccl: NcclConfig,
+}
+
+impl Options {
+    /// The group's algorithm, if the options agree with each other.
+    pub fn check(&self) -> Result<Algorithm> {
+        let algorithm = self.algorithm.map_or_else(default_algorithm, Ok)?;
+        let objection = match algorithm {
+            _ if algorithm.is_quantized() => "is lossy, so it must be asked for call by call",
+            _ if self.deterministic && !algorithm.is_deterministic() => "is not deterministic",
+            _ => return Ok(algorithm),
+        };
+        Err(Error::invalid(format_args!("the algorithm \"{algorithm}\" {objection}")))
+    }
 }
 
 /// Who is in a group.
@@ -45,6 +62,8 @@ pub(crate) struct State {
     pub cpu: rsccl_cpu::Transport,
     pub gpu: rsccl_gpu::Transport,
     pub policy: GpuPolicy,
+    pub algorithm: Algorithm,
+    pub is_deterministic: bool,
     pub timeouts: Timeouts,
     pub abort_hooks: AbortHooks,
     pub collectives: AtomicU64,
@@ -70,7 +89,9 @@ impl Group {
             let size = global_ranks.len();
             return Err(Error::invalid(format_args!("a group of {size} has no rank {rank}")));
         }
-        let Options { high_priority_stream, shared_memory_bytes, nccl } = options;
+        let algorithm = options.check()?;
+        let Options { deterministic, high_priority_stream, shared_memory_bytes, nccl, .. } =
+            options;
         let (process, policy) = (Process::current(), GpuPolicy::from_env()?);
         let (timeout, interrupt) = (timeout.min(LONGEST), &interrupted);
 
@@ -83,7 +104,7 @@ impl Group {
         let stop = || interrupted() || member.failure().is_some();
         let cpu = endpoint.connect(&roster, member.clone(), timeout, &stop);
         let cpu = cpu.map_err(|error| member.diagnose(Symptom::Known(error)))?;
-        let gpu_config = rsccl_gpu::Config { high_priority_stream, nccl };
+        let gpu_config = rsccl_gpu::Config { deterministic, high_priority_stream, nccl };
         let journal = Arc::new(GpuJournal(member.clone()));
         let gpu = rsccl_gpu::Transport::new(&roster, gpu_config, store.clone(), journal);
 
@@ -94,6 +115,8 @@ impl Group {
             cpu,
             gpu,
             policy,
+            algorithm,
+            is_deterministic: deterministic,
             timeouts: Timeouts::default(),
             abort_hooks: AbortHooks::default(),
             collectives: AtomicU64::default(),

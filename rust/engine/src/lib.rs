@@ -17,10 +17,10 @@ pub use group::{Group, Membership, Options};
 pub use process::{operation_counts, prepare_exit, set_interrupt};
 pub use rsccl_control::dump_trace;
 pub use rsccl_core::{
-    Buffer, DType, Done, Error, ErrorKind, Factor, Kind, Op, Outcome, Parts, Rank, ReduceOp,
-    Result, Store,
+    Algorithm, Buffer, DType, Done, Error, ErrorKind, Factor, Kind, Op, Outcome, Parts, Rank,
+    ReduceOp, Result, Store,
 };
-pub use rsccl_gpu::{NcclConfig, Stream, allocate, free, nccl_version};
+pub use rsccl_gpu::{NcclConfig, Stream, allocate, compile_kernels, free, nccl_version};
 pub use rsccl_net::hint_master;
 pub use settings::log_level;
 pub use submit::{Call, Place};

@@ -1,6 +1,6 @@
 //! The environment variables that the engine reads.
 
-use rsccl_core::{Error, Result};
+use rsccl_core::{Algorithm, Error, Result};
 use tracing::level_filters::LevelFilter;
 
 /// The value that the first of `names` to be set chooses among `choices`.
@@ -27,6 +27,13 @@ pub fn log_level() -> Result<LevelFilter> {
         ("debug", LevelFilter::DEBUG),
     ];
     Ok(choice(&["RSCCL_LOG"], &levels)?.unwrap_or(LevelFilter::WARN))
+}
+
+/// The algorithm that `RSCCL_ALGO` asks for. A lossy one must be asked for call by call.
+pub fn default_algorithm() -> Result<Algorithm> {
+    let exact = Algorithm::ALL.iter().filter(|algorithm| !algorithm.is_quantized());
+    let choices: Vec<_> = exact.map(|algorithm| (algorithm.name(), *algorithm)).collect();
+    Ok(choice(&["RSCCL_ALGO"], &choices)?.unwrap_or_default())
 }
 
 /// What becomes of kernels that are still running when their group fails.

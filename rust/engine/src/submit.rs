@@ -5,7 +5,7 @@ use crate::process::interrupted;
 use crate::timeouts::LONGEST;
 use crate::work::{Progress, Work};
 use rsccl_control::Ticket;
-use rsccl_core::{Error, ErrorKind, Kind, Lane, Op, Parts, Result, Signature};
+use rsccl_core::{Algorithm, Error, ErrorKind, Kind, Lane, Op, Parts, Result, Signature};
 use rsccl_gpu::{Mode, Stream};
 use smallvec::SmallVec;
 use std::sync::atomic::Ordering::Relaxed;
@@ -52,6 +52,7 @@ impl Group {
         let timeout = call.timeout.map_or_else(|| state.timeouts.current(), |t| t.min(LONGEST));
         for op in ops.iter_mut() {
             op.validate(rank, size)?;
+            state.choose_algorithm(op, size, call.place != Place::Host)?;
             if op.clobbers_input(rank, size) {
                 // SAFETY: the caller vouches for the input and the scratch space.
                 unsafe { state.copy_input(op, call) }?;
@@ -96,6 +97,23 @@ impl Group {
 }
 
 impl State {
+    #[inline]
+    fn choose_algorithm(&self, op: &mut Op, size: usize, on_gpu: bool) -> Result<()> {
+        let asked = op.algorithm;
+        if asked == Algorithm::Auto {
+            if op.kind == Kind::AllReduce && self.algorithm.objection(op, size, on_gpu).is_none() {
+                op.algorithm = self.algorithm;
+            }
+            return Ok(());
+        }
+        let varies = self.is_deterministic && !asked.is_deterministic();
+        let objection = varies.then_some("the group is deterministic, and it is not");
+        match objection.or_else(|| asked.objection(op, size, on_gpu)) {
+            Some(reason) => Err(asked.refusal(op, reason)),
+            None => Ok(()),
+        }
+    }
+
     #[inline]
     fn gpu_call<'a>(&self, call: &Call<'a>, timeout: Duration) -> Option<rsccl_gpu::Call<'a>> {
         let Place::Gpu { device, stream } = call.place else { return None };

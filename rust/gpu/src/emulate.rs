@@ -1,12 +1,28 @@
 //! Reductions that NCCL lacks. Each rank owns a part of the result: NCCL brings it every rank's
 //! share of that part, a piece at a time, and a kernel reduces them.
 
+use crate::kernels::{Kernel, Module, Source};
 use crate::launch::{Launcher, Seat, Steps};
-use crate::platform::{Reduction, Step};
-use rsccl_core::{Buffer, Error, Factor, Kind, Op, Parts, Rank, ReduceOp, Result};
+use crate::platform::Step;
+use rsccl_core::{Buffer, DType, Error, Factor, Kind, Op, Parts, Rank, ReduceOp, Result};
 
 /// The most scratch space that pieces take, whatever the size of the tensor.
 const PIECES_BYTES: usize = 32 << 20;
+
+/// The arguments of `kernels/reduce.cu`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(C)]
+struct Reduction {
+    /// `ranks` runs of `count` elements, end to end.
+    inputs: usize,
+    output: usize,
+    /// One `f32` per rank, read only by PREMUL_SUM.
+    factors: usize,
+    count: usize,
+    ranks: u32,
+    dtype: DType,
+    reduce: ReduceOp,
+}
 
 fn piece_count(op: &Op, size: usize) -> usize {
     (PIECES_BYTES / size / op.dtype.size()).max(1)
@@ -42,7 +58,7 @@ pub fn scratch_bytes(op: &Op, seat: &Seat) -> usize {
 }
 
 pub fn reduce(launcher: &Launcher, op: &Op, scratch: usize) -> Result<()> {
-    let Seat { device, rank, size } = launcher.seat;
+    let Seat { rank, size, .. } = launcher.seat;
     if op.reduce == ReduceOp::PreMulSum {
         gather_factors(launcher, op.factor, scratch)?;
     }
@@ -64,7 +80,9 @@ pub fn reduce(launcher: &Launcher, op: &Op, scratch: usize) -> Result<()> {
         if count > 0 {
             let (ranks, dtype, reduce) = (size as u32, op.dtype, op.reduce);
             let job = Reduction { inputs, output, factors: scratch, count, ranks, dtype, reduce };
-            device.cuda.reduce(launcher.stream, job)?;
+            let module = Module { source: Source::Reduce, dtype, ranks: 0 };
+            let blocks = count.div_ceil(256).min(4096);
+            launcher.run_kernel(Kernel { module, entry: c"reduce", blocks, threads: 256 }, &job)?;
         }
     }
     if op.kind != Kind::AllReduce {

@@ -5,6 +5,7 @@
 
 use crate::device::Device;
 use crate::emulate;
+use crate::kernels::Kernel;
 use crate::platform::{Combine, Comm, Step, Stream};
 use rsccl_core::{Buffer, DType, Kind, Op, Parts, Rank, ReduceOp, Result};
 use rsccl_nccl_sys::{DataType, RedOp};
@@ -140,6 +141,10 @@ impl Launcher {
     #[inline]
     pub fn run(&self, steps: &[Step]) -> Result<()> {
         self.seat.device.nccl.launch(self.comm, self.stream, steps)
+    }
+
+    pub fn run_kernel<T>(&self, kernel: Kernel, argument: &T) -> Result<()> {
+        self.seat.device.cuda.run(self.stream, kernel, std::ptr::from_ref(argument).cast())
     }
 
     fn copy(&self, from: usize, to: usize, bytes: usize) -> Result<()> {

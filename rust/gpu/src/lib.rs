@@ -6,6 +6,7 @@ mod connect;
 mod device;
 mod emulate;
 mod flights;
+mod kernels;
 mod launch;
 mod memory;
 mod pace;
@@ -17,8 +18,9 @@ mod tests;
 mod transport;
 mod work;
 
+pub use kernels::compile_all as compile_kernels;
 pub use memory::{allocate, free};
-pub use platform::{NcclConfig, Stream, compile_kernels, nccl_version};
+pub use platform::{NcclConfig, Stream, nccl_version};
 pub use teardown::finish_teardowns;
 pub use transport::{Call, Config, Journal, Mode, Transport};
 pub use work::Work;

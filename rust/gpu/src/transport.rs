@@ -22,6 +22,8 @@ const TEARDOWN_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {
+    /// Reduces in rank order, which NCCL does not.
+    pub deterministic: bool,
     pub high_priority_stream: bool,
     pub nccl: NcclConfig,
 }

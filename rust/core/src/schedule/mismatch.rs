@@ -1,7 +1,7 @@
 //! How calls are compared, and the sentences that report a difference.
 
 use super::{Fault, Step};
-use crate::{DType, Error, ErrorKind, Kind, Rank, ReduceOp, Signature};
+use crate::{Algorithm, DType, Error, ErrorKind, Kind, Rank, ReduceOp, Signature};
 
 /// A collective's [`Signature`], packed to fit beside a flag in one cache line.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -12,7 +12,7 @@ impl Stamp {
     pub fn of(call: &Signature) -> Self {
         let root = call.peer.map_or(0, |root| u64::from(root) + 1);
         let codes = call.kind as u64 | (call.dtype as u64) << 8 | (call.reduce as u64) << 16;
-        Self([codes | root << 32, call.count, call.splits])
+        Self([codes | (call.algorithm as u64) << 24 | root << 32, call.count, call.splits])
     }
 
     /// The signature, unless the words came from a peer and spell none.
@@ -23,6 +23,7 @@ impl Stamp {
             kind: *Kind::ALL.get(code(0))?,
             dtype: *DType::ALL.get(code(8))?,
             reduce: *ReduceOp::ALL.get(code(16))?,
+            algorithm: *Algorithm::ALL.get(code(24))?,
             peer: ((codes >> 32) as u32).checked_sub(1),
             tag: 0,
             count,

@@ -36,12 +36,16 @@ impl Channel {
 
     /// Adds to `digest` what must be equal at both ends.
     fn fold(self, digest: u64, call: &Call) -> u64 {
-        let Signature { kind, dtype, reduce, peer, tag, count, splits } = call.signature;
+        let Signature { kind, dtype, reduce, algorithm, peer, tag, count, splits } = call.signature;
         let words = match self {
             Self::Collectives => {
                 let root = peer.map_or(0, |root| u64::from(root) + 1);
                 [
-                    kind as u64 | (dtype as u64) << 8 | (reduce as u64) << 16 | root << 24,
+                    kind as u64
+                        | (dtype as u64) << 8
+                        | (reduce as u64) << 16
+                        | (algorithm as u64) << 24
+                        | root << 32,
                     count,
                     splits,
                 ]

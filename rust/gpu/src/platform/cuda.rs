@@ -1,13 +1,15 @@
 //! The real CUDA driver.
 
-use super::{Cuda, Event, Reduction, Stream, compile_kernels, missing};
+use super::{Cuda, Event, Stream, missing};
+use crate::kernels::{Kernel, Module};
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use parking_lot::Mutex;
 use rsccl_core::{Error, Result};
 use std::any::Any;
-use std::ffi::c_void;
+use std::collections::HashMap;
+use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 
 /// Calls a driver function and names it in the error.
@@ -31,7 +33,8 @@ fn check(status: CUresult, function: &str) -> Result<()> {
 pub struct Driver {
     context: usize,
     capability: i32,
-    reduce_kernel: OnceLock<Result<usize>>,
+    modules: Mutex<HashMap<Module, usize>>,
+    functions: Mutex<HashMap<(Module, &'static CStr), usize>>,
 }
 
 impl Driver {
@@ -51,20 +54,42 @@ impl Driver {
             call!(cuDeviceGetAttribute(value, attribute, device))?;
         }
         let capability = major * 10 + minor;
-        Ok(Self { context: context as usize, capability, reduce_kernel: OnceLock::new() })
+        let (modules, functions) = Default::default();
+        Ok(Self { context: context as usize, capability, modules, functions })
     }
 
-    fn load_reduce_kernel(&self) -> Result<usize> {
-        let image = compile_kernels(self.capability)?;
-        let (mut module, mut function) = (null_mut(), null_mut());
-        // Loading is no stream work, so it is harmless in the middle of a capture.
-        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        call!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
-        let loaded = call!(cuModuleLoadData(&mut module, image.as_ptr().cast()))
-            .and_then(|()| call!(cuModuleGetFunction(&mut function, module, c"reduce".as_ptr())));
-        call!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
-        loaded.map(|()| function as usize)
+    fn function(&self, Kernel { module, entry, .. }: Kernel) -> Result<usize> {
+        if let Some(function) = self.functions.lock().get(&(module, entry)) {
+            return Ok(*function);
+        }
+        let mut function = null_mut();
+        outside_capture(|| {
+            let handle = self.module(module)?;
+            call!(cuModuleGetFunction(&mut function, handle as _, entry.as_ptr()))
+        })?;
+        self.functions.lock().insert((module, entry), function as usize);
+        Ok(function as usize)
     }
+
+    fn module(&self, module: Module) -> Result<usize> {
+        let mut modules = self.modules.lock();
+        if let Some(handle) = modules.get(&module) {
+            return Ok(*handle);
+        }
+        let (image, mut handle) = (module.compile(self.capability)?, null_mut());
+        call!(cuModuleLoadData(&mut handle, image.as_ptr().cast()))?;
+        modules.insert(module, handle as usize);
+        Ok(handle as usize)
+    }
+}
+
+/// Makes calls that are no stream work, and so are harmless in the middle of a capture.
+fn outside_capture<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    call!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
+    let result = calls();
+    call!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
+    result
 }
 
 impl Cuda for Driver {
@@ -186,17 +211,14 @@ impl Cuda for Driver {
         call!(cuMemcpyDtoDAsync_v2(to as _, from as _, bytes, stream.0 as _))
     }
 
-    fn reduce(&self, stream: Stream, mut reduction: Reduction) -> Result<()> {
-        const THREADS: usize = 256;
-        let kernel = self.reduce_kernel.get_or_init(|| self.load_reduce_kernel()).clone()?;
-        let blocks = reduction.count.div_ceil(THREADS).min(4096) as u32;
-        let mut arguments = [(&raw mut reduction).cast::<c_void>()];
+    fn run(&self, stream: Stream, kernel: Kernel, argument: *const ()) -> Result<()> {
+        let (function, mut arguments) = (self.function(kernel)?, [argument as *mut c_void]);
         call!(cuLaunchKernel(
-            kernel as _,
-            blocks,
+            function as _,
+            kernel.blocks as u32,
             1,
             1,
-            THREADS as u32,
+            kernel.threads as u32,
             1,
             1,
             0,

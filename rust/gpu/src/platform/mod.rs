@@ -4,14 +4,15 @@ mod cuda;
 mod nccl;
 mod nvrtc;
 
-use rsccl_core::{DType, Error, Factor, Rank, ReduceOp, Result, Symptom};
+use crate::kernels::Kernel;
+use rsccl_core::{Error, Factor, Rank, Result, Symptom};
 use rsccl_nccl_sys::{DataType, RedOp, UniqueId};
 use std::any::Any;
 use std::sync::atomic::AtomicU32;
 
 pub use cuda::Driver;
 pub use nccl::{Library, nccl_version};
-pub use nvrtc::compile_kernels;
+pub use nvrtc::compile;
 
 /// A `CUstream`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,21 +23,6 @@ pub struct Event(pub usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Comm(pub usize);
-
-/// The arguments of `kernels/reduce.cu`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[repr(C)]
-pub struct Reduction {
-    /// `ranks` runs of `count` elements, end to end.
-    pub inputs: usize,
-    pub output: usize,
-    /// One `f32` per rank, read only by PREMUL_SUM.
-    pub factors: usize,
-    pub count: usize,
-    pub ranks: u32,
-    pub dtype: DType,
-    pub reduce: ReduceOp,
-}
 
 /// One GPU. Every method but the first two needs [`Cuda::enter`] on the calling thread.
 pub trait Cuda: Send + Sync {
@@ -62,7 +48,8 @@ pub trait Cuda: Send + Sync {
     fn shared_words(&self) -> Result<&'static [AtomicU32]>;
     fn write_word(&self, stream: Stream, addr: usize, value: u32) -> Result<()>;
     fn copy(&self, stream: Stream, from: usize, to: usize, bytes: usize) -> Result<()>;
-    fn reduce(&self, stream: Stream, reduction: Reduction) -> Result<()>;
+    /// `argument` points to the struct that the kernel takes.
+    fn run(&self, stream: Stream, kernel: Kernel, argument: *const ()) -> Result<()>;
 }
 
 /// How NCCL combines elements.

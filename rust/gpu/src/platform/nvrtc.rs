@@ -4,9 +4,8 @@
 
 use super::missing;
 use libloading::Library;
-use rsccl_core::{DType, Error, ReduceOp, Result};
+use rsccl_core::{Error, Result};
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::fmt::Debug;
 use std::ptr::{null, null_mut};
 
 type Program = *mut c_void;
@@ -24,19 +23,12 @@ type GetSize = unsafe extern "C" fn(Program, *mut usize) -> c_int;
 type Get = unsafe extern "C" fn(Program, *mut u8) -> c_int;
 type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
 
-/// A C++ enumeration with the names and values of a Rust one, so that the two cannot drift.
-fn enumeration(name: &str, variants: &[impl Debug]) -> String {
-    let variants: Vec<_> = variants.iter().map(|variant| format!("{variant:?}")).collect();
-    format!("enum class {name} : unsigned char {{ {} }};\n", variants.join(", "))
-}
-
-/// The kernels' machine code for a compute capability, such as 90.
-pub fn compile_kernels(capability: i32) -> Result<Vec<u8>> {
-    let source = enumeration("DType", DType::ALL)
-        + &enumeration("ReduceOp", ReduceOp::ALL)
-        + include_str!("../../kernels/reduce.cu");
-    let text = |text: String| CString::new(text).expect("source text has no NUL");
-    let (source, target) = (text(source), text(format!("--gpu-architecture=sm_{capability}")));
+/// Machine code for a compute capability, such as 90.
+pub fn compile(name: &str, source: &str, capability: i32) -> Result<Vec<u8>> {
+    let text = |text: &str| CString::new(text).expect("source text has no NUL");
+    let (name, source) = (text(name), text(source));
+    let target = text(&format!("--gpu-architecture=sm_{capability}"));
+    // Fusing would make the bits depend on how the compiler saw each loop.
     let options = [target.as_ptr(), c"--fmad=false".as_ptr()];
 
     // SAFETY: the types are those of nvrtc.h, strings outlive the calls, and each output buffer has
@@ -44,7 +36,7 @@ pub fn compile_kernels(capability: i32) -> Result<Vec<u8>> {
     let compiled = (|| unsafe {
         let library = Library::new("libnvrtc.so.13").or_else(|_| Library::new("libnvrtc.so.12"))?;
         let mut program = null_mut();
-        let name = c"reduce.cu".as_ptr();
+        let name = name.as_ptr();
         library.get::<Create>("nvrtcCreateProgram")?(
             &mut program,
             source.as_ptr(),
@@ -63,7 +55,7 @@ pub fn compile_kernels(capability: i32) -> Result<Vec<u8>> {
         library.get::<Destroy>("nvrtcDestroyProgram")?(&mut program);
         Ok::<_, libloading::Error>((succeeded, output))
     })();
-    match compiled.map_err(|error| missing("NVRTC for this reduction", error))? {
+    match compiled.map_err(|error| missing("NVRTC for this call", error))? {
         (true, image) => Ok(image),
         (false, log) => Err(Error::system("compiling kernels", String::from_utf8_lossy(&log))),
     }

@@ -1,5 +1,6 @@
 //! A stand-in for the driver and NCCL: streams are queues that run until something holds them up.
 
+use crate::kernels::Kernel;
 use crate::platform::*;
 use parking_lot::{Mutex, MutexGuard};
 use rsccl_core::{Rank, Result, Symptom};
@@ -173,8 +174,8 @@ impl Cuda for Fake {
         self.enqueue(stream, Command::Kernel("copy"))
     }
 
-    fn reduce(&self, stream: Stream, _: Reduction) -> Result<()> {
-        self.enqueue(stream, Command::Kernel("reduce"))
+    fn run(&self, stream: Stream, kernel: Kernel, _: *const ()) -> Result<()> {
+        self.enqueue(stream, Command::Kernel(kernel.entry.to_str().unwrap()))
     }
 }
 
