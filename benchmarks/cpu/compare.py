@@ -70,7 +70,7 @@ class Ranks:
             )
 
     def meet(self, pin: bool) -> None:
-        """With `pin` and enough cores, each rank's main thread gets one, as mpirun would have it."""
+        """With `pin` and enough cores, each rank's main thread gets one to itself."""
         cores = sorted(os.sched_getaffinity(0))
         self._lines = []
         for index in range(self._size):

@@ -6,6 +6,7 @@ mod endpoint;
 mod machine;
 mod p2p;
 mod pipe;
+mod prefetch;
 mod progress;
 mod reduce;
 mod shm;

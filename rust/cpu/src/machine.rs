@@ -1,5 +1,6 @@
 //! The fabric that schedules run on: real memory, real flags and real sockets.
 
+use crate::prefetch;
 use crate::reduce::{Isa, Job};
 use crate::shm::{Island, Rounds};
 use crate::tcp::{Messages, Switchboard};
@@ -135,6 +136,10 @@ impl Fabric for Machine {
             Poll::Pending
         } else if self.island.has_finished(self.island.me, round) {
             self.probe.moved.store(true, Relaxed);
+            // Everyone is done with the next flag. Taking it back now saves waiting for it later.
+            if self.neighbours.len() > 1 {
+                prefetch::for_writing(self.island.layout.note(self.island.me, round + 1));
+            }
             Poll::Ready(Ok(()))
         } else if self.probe.overdue.load(Relaxed) {
             Poll::Ready(self.stalled_in(round))

@@ -146,10 +146,15 @@ impl State {
 
     #[inline]
     unsafe fn run_on_cpu(&self, ops: &[Op], timeout: Duration) -> Result<()> {
-        let tickets = self.begin(ops, timeout);
+        // Most calls are one operation, and for a small one even an inline vector shows.
+        let first = self.member.begin(Lane::Cpu, &ops[0], timeout);
+        let rest = (ops.len() > 1).then(|| self.begin(&ops[1..], timeout));
         // SAFETY: as for `Group::submit`.
         unsafe { self.cpu.run(ops, timeout, &interrupted) }?;
-        tickets.into_iter().for_each(|ticket| self.member.end(ticket));
+        self.member.end(first);
+        if let Some(rest) = rest {
+            rest.into_iter().for_each(|ticket| self.member.end(ticket));
+        }
         Ok(())
     }
 

@@ -46,7 +46,8 @@ impl<F: Fabric> Call<'_, F> {
         self.agree().await?;
         let topology = self.topology;
         let (islands, (origin, root_member)) = (topology.islands(), topology.place(root));
-        let piece = self.layout.sizes.network_piece;
+        // Short pieces help only where they are passed on.
+        let piece = self.layout.sizes.network_piece * if islands == 2 { 4 } else { 1 };
         let pieces = output.len.div_ceil(piece);
         let fanout = if pieces >= 2 * islands { 1 } else { 2 };
 

@@ -121,6 +121,10 @@ impl Transfers {
             sender.push(transfer);
             return Ok(());
         }
+        if transfer.call.peer.is_none() && self.receivers.len() > 1 {
+            // The peers take turns at being looked at first, so that a busy one starves no other.
+            self.receivers.rotate_left(1);
+        }
         self.posted.push_back(transfer);
         for receiver in &mut self.receivers {
             if receiver.offer_unmatched(&mut self.posted, progress).map_err(Symptom::Known)? {

@@ -5,12 +5,43 @@ use crate::machine::{Machine, Probe};
 use rsccl_core::schedule::{Fault, Schedule, Step};
 use rsccl_core::{Lane, Op, Signature, Symptom};
 use std::pin::Pin;
-use std::sync::atomic::Ordering::Relaxed;
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 /// Whoever holds this has the group's turn to run a collective.
 pub type Baton = Box<Schedule<Machine>>;
+
+/// Where the baton lies between collectives. A lock would be a tenth of a small call's time.
+#[derive(Default)]
+pub struct BatonRest(AtomicPtr<Schedule<Machine>>);
+
+impl BatonRest {
+    #[inline]
+    pub fn take(&self) -> Option<Baton> {
+        let baton = self.0.swap(null_mut(), SeqCst);
+        // SAFETY: the pointer came from a box, and the swap has made it this thread's alone.
+        (!baton.is_null()).then(|| unsafe { Box::from_raw(baton) })
+    }
+
+    /// There is only one baton, so the place is empty.
+    #[inline]
+    pub fn put(&self, baton: Baton) {
+        self.0.store(Box::into_raw(baton), SeqCst);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.load(SeqCst).is_null()
+    }
+}
+
+impl Drop for BatonRest {
+    fn drop(&mut self) {
+        self.take();
+    }
+}
 
 /// A collective that waits for its turn.
 pub struct Queued {

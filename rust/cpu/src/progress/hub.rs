@@ -1,6 +1,6 @@
 //! A group's pending work and its health, shared by all drivers.
 
-use super::collectives::{Baton, Queued, Running};
+use super::collectives::{BatonRest, Queued, Running};
 use super::worker::Attendance;
 use super::{Effort, Ticket, Turn};
 use crate::machine::{Machine, Probe};
@@ -18,13 +18,15 @@ use std::time::Duration;
 
 /// Locks are taken in the order of the fields. None is held across a sleep or a diagnosis.
 pub struct Hub {
-    pub(super) collectives: Mutex<Collectives>,
+    running: Mutex<Option<Running>>,
     /// Gone once the group has failed or closed.
     transfers: Mutex<Option<Transfers>>,
     inbox: Mutex<Inbox>,
     /// The first failure, until a driver takes it to the supervisor.
     symptom: Mutex<Option<Symptom>>,
 
+    /// If it is not here and nothing is running, a blocking call has it.
+    pub(super) baton: BatonRest,
     /// Submitted operations that have not finished.
     pub(super) pending_collectives: AtomicUsize,
     pending_transfers: AtomicUsize,
@@ -38,12 +40,6 @@ pub struct Hub {
     pub(super) probe: Arc<Probe>,
     pub(super) bell: OwnBell,
     supervisor: Arc<dyn Supervisor>,
-}
-
-/// With neither a baton nor a running collective, a blocking call has the baton.
-pub(super) struct Collectives {
-    pub baton: Option<Baton>,
-    running: Option<Running>,
 }
 
 /// Kept apart, so that submitting never waits for a driver.
@@ -61,8 +57,10 @@ impl Hub {
         bell: OwnBell,
         supervisor: Arc<dyn Supervisor>,
     ) -> Arc<Self> {
+        let baton = BatonRest::default();
+        baton.put(Box::new(schedule));
         Arc::new(Self {
-            collectives: Mutex::new(Collectives { baton: Some(Box::new(schedule)), running: None }),
+            running: Mutex::default(),
             transfers: Mutex::new(Some(transfers)),
             inbox: Mutex::default(),
             symptom: Mutex::default(),
@@ -73,6 +71,7 @@ impl Hub {
             halted: AtomicBool::new(false),
             failure: OnceLock::new(),
             attendance: Attendance::new(),
+            baton,
             probe,
             bell,
             supervisor,
@@ -151,27 +150,25 @@ impl Hub {
         if self.pending_collectives.load(Acquire) == 0 {
             return Turn::Blocked;
         }
-        let Some(mut lane) = self.collectives.try_lock().filter(|_| !self.halted.load(Acquire))
-        else {
+        let Some(mut lane) = self.running.try_lock().filter(|_| !self.halted.load(Acquire)) else {
             return Turn::Blocked;
         };
-        if let Some(baton) = lane.baton.take() {
-            match self.inbox.lock().collectives.pop_front() {
-                Some(next) => lane.running = Some(Running::start(baton, next)),
-                None => lane.baton = Some(baton),
-            }
+        if lane.is_none() {
+            let queue = &mut self.inbox.lock().collectives;
+            let baton = queue.front().and_then(|_| self.baton.take());
+            *lane = baton.map(|baton| Running::start(baton, queue.pop_front().expect("just seen")));
         }
-        let Some(running) = &mut lane.running else { return Turn::Blocked };
+        let Some(running) = &mut *lane else { return Turn::Blocked };
         match contain_panic(|| running.poll(&self.probe, effort)).unwrap_or_else(|s| Err(s).into())
         {
             Poll::Pending if !self.probe.moved.load(Relaxed) => return Turn::Blocked,
             Poll::Pending => {}
             Poll::Ready(Err(symptom)) => self.halt(symptom),
             Poll::Ready(Ok(baton)) => {
-                lane.baton = Some(baton);
+                // Before the baton moves on, so that collectives are seen to finish in order.
+                lane.take().expect("it just ran").ticket.succeed(None);
+                self.baton.put(baton);
                 self.pending_collectives.fetch_sub(1, SeqCst);
-                // Under the lock, so that collectives are seen to finish in order.
-                lane.running.take().expect("it just ran").ticket.succeed(None);
                 self.bell.ring(Topics::LOCAL);
             }
         }
@@ -232,10 +229,10 @@ impl Hub {
         let mut tickets = Vec::new();
         {
             // Once both lanes are locked and emptied, no driver can reach a buffer again.
-            let (mut collectives, mut transfers) = (self.collectives.lock(), self.transfers.lock());
+            let (mut running, mut transfers) = (self.running.lock(), self.transfers.lock());
             let inbox = std::mem::take(&mut *self.inbox.lock());
-            collectives.baton = None;
-            tickets.extend(collectives.running.take().map(|running| running.ticket));
+            self.baton.take();
+            tickets.extend(running.take().map(|running| running.ticket));
             tickets.extend(inbox.collectives.into_iter().map(|queued| queued.ticket));
             let transfers = transfers.take();
             let pending = transfers.iter().flat_map(Transfers::pending).chain(&inbox.transfers);
@@ -250,7 +247,7 @@ impl Hub {
     /// Refuses new work, gives what is pending `grace`, and stops. Says whether the group was well.
     pub fn close(&self, grace: Duration) -> bool {
         self.closing.store(true, SeqCst);
-        let is_quiet = || !self.has_work() && self.collectives.lock().baton.is_some();
+        let is_quiet = || !self.has_work() && !self.baton.is_empty();
         self.attend(grace, || is_quiet() || self.failure.get().is_some());
         let was_well = !self.halted.load(Acquire);
         self.abort(destroyed());

@@ -40,14 +40,15 @@ impl Hub {
     #[inline]
     fn take_baton(&self) -> Option<Baton> {
         let is_idle = self.pending_collectives.load(SeqCst) == 0 && !self.closing.load(Acquire);
-        is_idle.then(|| self.collectives.lock().baton.take()).flatten()
+        is_idle.then(|| self.baton.take()).flatten()
     }
 
     #[inline]
     fn return_baton(&self, baton: Baton) {
-        let mut lane = self.collectives.lock();
-        lane.baton = Some(baton).filter(|_| !self.halted.load(Acquire));
-        drop(lane);
+        self.baton.put(baton);
+        if self.halted.load(SeqCst) {
+            self.baton.take();
+        }
         if self.pending_collectives.load(SeqCst) > 0 || self.closing.load(SeqCst) {
             self.bell.ring(Topics::LOCAL);
         }

@@ -4,10 +4,14 @@
 use super::numbers::Number;
 use super::operators::Operator;
 use super::{Isa, Job};
+use crate::prefetch;
 use rsccl_core::schedule::{Form, Term};
 
 const BLOCK: usize = 64;
 const SHORT_BLOCK: usize = 8;
+/// The processor's own prefetcher stops at every page boundary.
+const PREFETCH_BYTES: usize = 1536;
+const CACHE_LINE: usize = 64;
 
 /// Has the conditions of [`Job::run`].
 pub type Kernel = unsafe fn(&Job);
@@ -43,6 +47,7 @@ unsafe fn run<T: Number, O: Operator<T::Wide>>(job: &Job) {
     // SAFETY: every block lies within the first `count` values.
     unsafe {
         while at + BLOCK <= job.count {
+            prefetch_block::<T>(job, at + PREFETCH_BYTES / size_of::<T>());
             block::<T, O, BLOCK>(job, at);
             at += BLOCK;
         }
@@ -52,6 +57,18 @@ unsafe fn run<T: Number, O: Operator<T::Wide>>(job: &Job) {
         }
         for at in at..job.count {
             block::<T, O, 1>(job, at);
+        }
+    }
+}
+
+/// It stays within the terms, since what lies beyond may be in use by another rank.
+#[inline(always)]
+fn prefetch_block<T>(job: &Job, at: usize) {
+    if at + BLOCK <= job.count {
+        for term in job.terms.iter().filter(|term| term.form == Form::Element) {
+            for line in 0..BLOCK * size_of::<T>() / CACHE_LINE {
+                prefetch::for_reading(term.addr + at * size_of::<T>() + line * CACHE_LINE);
+            }
         }
     }
 }
