@@ -98,6 +98,7 @@ fn op(descriptor: &Descriptor, spans: &[Span]) -> Op {
             addr => Factor::Device(addr),
         },
         algorithm: Algorithm::ALL[usize::from(descriptor.algorithm)],
+        keeps_loss: false,
         placement: 0,
         peer: descriptor.has_peer.then_some(descriptor.peer as Rank),
         tag: descriptor.tag,

@@ -7,6 +7,7 @@ mod completion;
 mod dtype;
 mod error;
 mod op;
+pub mod quantized;
 mod roster;
 pub mod schedule;
 mod signature;

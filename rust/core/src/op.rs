@@ -170,6 +170,8 @@ pub struct Op {
     pub reduce: ReduceOp,
     pub factor: Factor,
     pub algorithm: Algorithm,
+    /// A quantized all-reduce, out of place, replaces its input with what this rank's rounding lost.
+    pub keeps_loss: bool,
     /// Where an all-reduce lies in memory that all ranks allocated together; zero elsewhere.
     /// The engine sets it.
     pub placement: u64,
@@ -190,6 +192,7 @@ impl Op {
             reduce: ReduceOp::Sum,
             factor: Factor::Host(1.0),
             algorithm: Algorithm::Auto,
+            keeps_loss: false,
             placement: 0,
             peer: None,
             tag: 0,

@@ -8,14 +8,16 @@ use std::fmt::Debug;
 /// A file in `kernels/`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
+    Quantize,
     Reduce,
 }
 
 impl Source {
-    pub const ALL: &[Self] = &[Self::Reduce];
+    pub const ALL: &[Self] = &[Self::Quantize, Self::Reduce];
 
     fn text(self) -> &'static str {
         match self {
+            Self::Quantize => include_str!("../kernels/quantize.cu"),
             Self::Reduce => include_str!("../kernels/reduce.cu"),
         }
     }

@@ -7,6 +7,7 @@ use crate::device::Device;
 use crate::emulate;
 use crate::kernels::Kernel;
 use crate::platform::{Combine, Comm, Step, Stream};
+use crate::quantize;
 use rsccl_core::{Buffer, DType, Kind, Op, Parts, Rank, ReduceOp, Result};
 use rsccl_nccl_sys::{DataType, RedOp};
 use smallvec::SmallVec;
@@ -36,6 +37,7 @@ enum Route {
     Moves,
     Reduces(Combine),
     Emulated,
+    Quantized,
 }
 
 impl Seat {
@@ -49,6 +51,7 @@ impl Seat {
     fn scratch_for(&self, op: &Op, route: &Route) -> usize {
         let bytes = match (route, op.kind) {
             (Route::Emulated, _) => emulate::scratch_bytes(op, self),
+            (Route::Quantized, _) => quantize::scratch_bytes(op, self),
             (_, Kind::AllGather) => packed_bytes(&op.output, op.dtype),
             (_, Kind::ReduceScatter) => packed_bytes(&op.input, op.dtype),
             _ => 0,
@@ -61,6 +64,9 @@ impl Seat {
         use ReduceOp::*;
         if !op.kind.reduces() {
             return Route::Moves;
+        }
+        if op.algorithm.is_quantized() {
+            return Route::Quantized;
         }
         let has_fp8 = || op.reduce != PreMulSum && self.device.cuda.reduces_fp8();
         let dtype = match op.dtype {
@@ -121,11 +127,15 @@ impl Launcher {
                     self.plan_move(op, scratch, &mut steps)?;
                     later.extend(scratch.map(|scratch| (op, scratch)));
                 }
-                Route::Emulated => later.push((op, scratch.unwrap_or_default())),
+                Route::Emulated | Route::Quantized => later.push((op, scratch.unwrap_or_default())),
             }
         }
         self.run(&steps)?;
         for (op, scratch) in later {
+            if op.algorithm.is_quantized() {
+                quantize::reduce(self, op, scratch)?;
+                continue;
+            }
             if op.kind.reduces() {
                 emulate::reduce(self, op, scratch)?;
                 continue;

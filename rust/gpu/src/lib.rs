@@ -11,6 +11,7 @@ mod launch;
 mod memory;
 mod pace;
 mod platform;
+mod quantize;
 mod replay;
 mod teardown;
 #[cfg(test)]
