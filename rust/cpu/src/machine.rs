@@ -1,9 +1,10 @@
 //! The fabric that schedules run on: real memory, real flags and real sockets.
 
 use crate::prefetch;
-use crate::reduce::{Isa, Job};
+use crate::reduce::{Isa, Job, convert};
 use crate::shm::{Island, Rounds};
 use crate::tcp::{Messages, Switchboard};
+use rsccl_core::quantized::Conversion;
 use rsccl_core::schedule::{
     Envelope, Fabric, Fault, Form, Note, Reduction, Span, Step, Term, Topology,
 };
@@ -38,6 +39,7 @@ pub struct Machine {
     isa: Isa,
     terms: Vec<Term>,
     outputs: Vec<usize>,
+    workspace: Vec<u8>,
     since_pause: usize,
 }
 
@@ -54,6 +56,7 @@ impl Machine {
             isa: Isa::best(),
             terms: Vec::with_capacity(neighbours.len() + 1),
             outputs: Vec::with_capacity(neighbours.len()),
+            workspace: Vec::new(),
             since_pause: 0,
             island,
             neighbours,
@@ -123,6 +126,17 @@ impl Fabric for Machine {
         let job = Job { reduction, count, terms: &self.terms, form, outputs: &self.outputs };
         // SAFETY: see `Machine`; the instruction set was detected.
         unsafe { job.run(self.isa) };
+    }
+
+    fn convert(&mut self, conversion: &Conversion) {
+        self.since_pause += conversion.count * conversion.dtype.size();
+        // SAFETY: see `Machine`; the instruction set was detected.
+        unsafe { convert(conversion, self.isa) };
+    }
+
+    fn workspace(&mut self, bytes: usize) -> usize {
+        self.workspace.resize(bytes.max(self.workspace.len()), 0);
+        self.workspace.as_mut_ptr() as usize
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! What a schedule asks of the machine.
 
 use super::{Envelope, Span, Stamp};
+use crate::quantized::Conversion;
 use crate::{DType, Error, Rank, ReduceOp};
 use std::task::Poll;
 
@@ -84,6 +85,11 @@ pub trait Fabric {
         form: Form,
         outputs: impl Iterator<Item = usize>,
     );
+
+    fn convert(&mut self, conversion: &Conversion);
+
+    /// Private memory of at least `bytes`, which lasts until this is called again.
+    fn workspace(&mut self, bytes: usize) -> usize;
 
     /// Ends this rank's part of `round`, and releases what it wrote to the island.
     fn publish(&mut self, round: u64, note: Note);

@@ -15,6 +15,7 @@ mod layout;
 mod mismatch;
 mod network_moves;
 mod network_reductions;
+mod quantized;
 #[cfg(test)]
 mod simulator;
 mod span;
@@ -61,6 +62,7 @@ impl<F: Fabric> Schedule<F> {
         let one_island = topology.islands() == 1;
 
         match op.kind {
+            _ if op.algorithm.is_quantized() => call.reduce_quantized(op).await,
             Kind::Barrier => call.agree().await,
             Kind::AllReduce if one_island => call.reduce_in_island(input, output, None).await,
             Kind::AllReduce => call.all_reduce_across(input, output).await,

@@ -1,6 +1,7 @@
 //! Thousands of ranks in one thread, on a memory in which sums record how they were bracketed.
 
 use super::*;
+use crate::quantized::Conversion;
 use crate::{DType, ReduceOp};
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -99,6 +100,13 @@ impl Fabric for Simulated {
                 world.set(output + index * reduction.size(form), value);
             }
         }
+    }
+
+    /// Only the moves of a quantized reduction are simulated.
+    fn convert(&mut self, _: &Conversion) {}
+
+    fn workspace(&mut self, bytes: usize) -> usize {
+        self.world.borrow_mut().allocate(bytes)
     }
 
     fn publish(&mut self, round: u64, note: Note) {

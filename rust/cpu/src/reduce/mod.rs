@@ -1,5 +1,7 @@
 //! Vector reductions. One generic loop is compiled for each type, operator and instruction set.
 
+mod blocks;
+mod convert;
 mod floats;
 mod kernel;
 mod numbers;
@@ -7,6 +9,7 @@ mod operators;
 #[cfg(test)]
 mod tests;
 
+pub use convert::convert;
 use floats::{Bf16, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F16};
 use kernel::{Kernel, kernel};
 use numbers::{Bool, Widened};
