@@ -137,6 +137,9 @@ ffi::Side Batch::addSide(const Operation& operation, const Side& side, at::Scala
 
 size_t Batch::addressOf(const Operation& operation, const at::Tensor& tensor, Use use) {
   if (tensor.numel() == 0) {
+    if (use == Use::Read) {
+      holdings.others.push_back(tensor);  // The profiler lists every input.
+    }
     return 0;
   }
   const bool isContiguous = tensor.is_contiguous();

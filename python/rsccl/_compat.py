@@ -63,6 +63,14 @@ def _create_shrunk_process_group(
     return group
 
 
+def _sequence_number(original: Callable[[Any], int], group: Any) -> int:
+    """Torch 2.11 does not ask a plugin for it."""
+    ours = [backend for backend in _backends(group) if is_ours(backend)]
+    if ours and group._get_backend_name() == "custom":
+        return int(ours[0]._get_sequence_number_for_group())
+    return original(group)
+
+
 def _wrap(name: str, extension: Callable[..., Any]) -> None:
     original = getattr(c10d, name)
     wrapper = functools.wraps(original)(lambda *args, **kw: extension(original, *args, **kw))
@@ -76,6 +84,9 @@ def install() -> None:
     _wrap("_create_shrunk_process_group", _create_shrunk_process_group)
     _wrap("monitored_barrier", _monitored_barrier)
     if not hasattr(dist, "set_timeout"):
+        groups: Any = dist.ProcessGroup
+        numbered = groups._get_sequence_number_for_group
+        groups._get_sequence_number_for_group = lambda group: _sequence_number(numbered, group)
         _wrap("_set_pg_timeout", _set_pg_timeout)
     if not hasattr(torch._C._distributed_c10d.Backend, "_add_ephemeral_timeout"):
         _wrap("_add_ephemeral_timeout_for_all_pgs", _add_ephemeral_timeout_for_all_pgs)

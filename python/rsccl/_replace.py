@@ -76,7 +76,10 @@ def _make_group(make_group: Callable[..., Any], call: inspect.BoundArguments) ->
     if not isinstance(group, dist.ProcessGroup):
         return group, store
 
-    types = dist.Backend.backend_type_map
+    types = dict(dist.Backend.backend_type_map)
+    if "gloo" in replaced:
+        # DDP's logger casts the backend of a group of gloo's type to gloo's class, unchecked.
+        types["gloo"] = types["rsccl"]
     if is_replacing:
         c10d._world.pg_map[group] = (asked, store)
         c10d._world.pg_backend_config[group] = str(config)
