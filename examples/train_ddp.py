@@ -154,6 +154,7 @@ def main(argv=None):
     losses = train(model, text, args)
     if dist.get_rank() == 0:
         say(f"sample: {continue_text(model.module, text[:16])!r}")
+    del model  # It holds the group, and gloo can hang if that outlives the next line.
     dist.destroy_process_group()
     return losses
 

@@ -32,6 +32,8 @@ def _init_bound(me, backend="rsccl", **how):
 
 def subgroups_may_overlap_and_be_destroyed(me):
     _init_bound(me)
+    if me.rank != 1:
+        same(_sum(me, dist.new_group([0, 2], use_local_synchronization=True)), 101)
     low, high = dist.new_group([0, 1]), dist.new_group([2, 1])
     if me.rank <= 1:
         same(_sum(me, low), 11)
@@ -40,8 +42,6 @@ def subgroups_may_overlap_and_be_destroyed(me):
         tensor = me.tensor([me.rank])
         dist.broadcast(tensor, 2, high)
         same([tensor, dist.get_backend(high)], [[2], "rsccl"])
-    if me.rank != 1:
-        same(_sum(me, dist.new_group([0, 2], use_local_synchronization=True)), 101)
     same(_sum(me), 111)
 
 

@@ -168,4 +168,4 @@ def _miss_monitored_barrier(me):
 
 def test_a_monitored_barrier_names_who_is_missing(launch):
     (message,) = launch(4).run(_miss_monitored_barrier, on=[0])
-    assert "1, 2, 3" in message or all(f"rank {rank}" in message for rank in (1, 2, 3))
+    assert "ranks 1-3" in message

@@ -13,17 +13,18 @@ from harness.checks import counting, same
 def _describe(me, name):
     """What a program can see of a default group and a subgroup, and whether rsccl served them."""
     dist.init_process_group(name)
-    seen = []
+    seen, layer = [], nn.Linear(1, 1, device=me.device)
     with counting() as counts:
         for group in (dist.group.WORLD, dist.new_group()):
             dist.all_reduce(tensor := me.tensor([1]), group=group)
             dist.all_gather_object(everyone := [None] * me.size, me.rank, group)
             dist.barrier(group)
             same([tensor, everyone], [[2], [0, 1]])
+            nn.parallel.DistributedDataParallel(layer, process_group=group)
             seen += [
                 dist.get_backend(group),
                 dist.get_backend_config(group),
-                group._get_backend_name(),
+                group._get_sequence_number_for_group() > 0,
                 sorted(map(str, group._device_types)),
                 c10d._get_object_coll_device(group),
                 group._get_backend(me.device).options._timeout,

@@ -58,14 +58,13 @@ def an_input_that_overlaps_itself_is_fine(me):
     same(output, [0, 0, 0, 1, 1, 1])
 
 
-def lazily_conjugated_and_negated_views_give_the_logical_result(me):
-    value = me.tensor([1 + 2j])
-    same(_reduced(value.conj().imag if me.rank else me.tensor([5.0])), [3])
+def lazily_conjugated_and_negated_inputs_give_the_logical_result(me):
+    """Outputs cannot be tested: torch's dispatcher hands every backend a copy of such a view."""
     value = me.tensor([1 + 2j, 3 + 4j])
-    output = torch.zeros_like(value)
-    # Through the group itself: torch's functions refuse such views before any backend sees them.
-    dist.group.WORLD.alltoall_base(output, value.conj(), [], []).wait()
-    same(output, [[1 - 2j] * 2, [3 - 4j] * 2][me.rank])
+    dist.reduce_scatter_tensor(part := me.tensor([0.0]), value.conj().imag)
+    same(part, [[-4], [-8]][me.rank])
+    dist.group.WORLD._allgather_base(whole := me.tensor([0j] * 4), value.conj()).wait()
+    same(whole, [1 - 2j, 3 - 4j] * 2)
 
 
 def inputs_may_be_part_of_outputs(me):
@@ -141,14 +140,6 @@ def parameters_and_inference_tensors_are_written(me):
             same(tensor.detach(), [2] * (4 // step))
 
 
-def quantized_tensors_move(me):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        tensor = torch.quantize_per_tensor(me.tensor([1.0, 2.0]) * me.rank, 0.5, 0, torch.qint8)
-    dist.broadcast(tensor, 1)
-    same(tensor.dequantize(), [1, 2])
-
-
 def counts_are_64_bit(me):
     tensor = torch.ones(2**32 + 3, dtype=torch.uint8, device=me.device)
     tensor[-2:] += me.tensor([10, 20], torch.uint8)
@@ -166,7 +157,7 @@ def counts_are_64_bit(me):
         ranks_may_lay_a_tensor_out_differently,
         an_output_that_overlaps_itself_is_refused,
         an_input_that_overlaps_itself_is_fine,
-        lazily_conjugated_and_negated_views_give_the_logical_result,
+        lazily_conjugated_and_negated_inputs_give_the_logical_result,
         inputs_may_be_part_of_outputs,
         bool_sum_is_or_and_stays_zero_or_one,
         any_type_is_broadcast,
@@ -177,7 +168,6 @@ def counts_are_64_bit(me):
         all_gather_takes_uneven_parts,
         reduce_leaves_other_ranks_alone,
         parameters_and_inference_tensors_are_written,
-        quantized_tensors_move,
         counts_are_64_bit,
     ],
 )

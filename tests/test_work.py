@@ -142,7 +142,7 @@ def functional_collectives_compile_into_one_graph(me):
 
 def differentiable_collectives_carry_gradients(me):
     x = me.tensor([1.0, 2.0]).requires_grad_()
-    whole = differentiable._all_gather_base(torch.zeros(4, device=me.device), x)
+    whole = functional.all_gather_tensor_autograd(x, 0, dist.group.WORLD)
     (whole * me.tensor([1, 2, 3, 4])).sum().backward()
     same(x.grad, [[2, 4], [6, 8]][me.rank])
     for collective in (differentiable.all_reduce, lambda x: sum(differentiable.all_gather(x))):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -67,6 +68,7 @@ def serve(me, pipe, environment, log):
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
+    gc.freeze()  # Collections then pass over torch's own objects.
     while message := pipe.recv_bytes():
         pipe.send_bytes(_answer(me, message))
 
@@ -94,6 +96,7 @@ def enter(me, set_device):
 
 
 def destroy(me):
+    gc.collect()  # Gloo can hang if a DDP model is the last to let go of its group.
     if dist.is_initialized():
         dist.destroy_process_group()
 

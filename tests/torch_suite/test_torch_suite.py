@@ -8,22 +8,33 @@ import pytest
 from harness import RankFailure
 from torch_suite import names, run_test
 
-# Tests that assert a limit or a message of torch's own backend, by backend name and test.
-EXCEPTED = {}
+EXCEPTED = {
+    "test_ddp_logging_data_cpu": "it expects gloo's threads, and torch logs a plugin as 'custom'",
+}
+# These expect gloo's words. They run unchanged, except that they expect rsccl's.
+REWORDED = dict.fromkeys(
+    [
+        "test_barrier_timeout_full_group",
+        "test_monitored_barrier_gloo",
+        "test_monitored_barrier_gloo_rank_0_timeout",
+        "test_monitored_barrier_gloo_subgroup",
+    ],
+    r"barrier\(\) #\d+ timed out on rank 0 .* waiting for rank 1",
+)
 
 
-def _run(ranks, device, backend, name, replace):
+def _run(ranks, device, backend, name, replace, message=None):
     env = {"BACKEND": backend, "RSCCL_REPLACE": backend if replace else ""}
     with tempfile.TemporaryDirectory() as folder:
         for part in ("barrier", "test_dir"):
             Path(folder, part).mkdir()
-        ranks(2, device, None, env=env).run(run_test, name, Path(folder), timeout=60)
+        ranks(2, device, None, env=env).run(run_test, name, Path(folder), message, timeout=60)
 
 
 def _run_on_rsccl(ranks, device, backend, name):
-    if reason := EXCEPTED.get((backend, name)):
+    if reason := EXCEPTED.get(name):
         pytest.skip(reason)
-    _run(ranks, device, backend, name, replace=backend != "rsccl")
+    _run(ranks, device, backend, name, replace=backend != "rsccl", message=REWORDED.get(name))
 
 
 @pytest.mark.parametrize("name", names()["cpu"])

@@ -38,8 +38,11 @@ def names():
     return found
 
 
-def run_test(me, name, folder):
-    """Does for one rank what the suite's own launcher would, but leaves the process running."""
+def run_test(me, name, folder, message):
+    """Does for one rank what the suite's own launcher would, but leaves the process running.
+
+    `message`, unless None, replaces the patterns that the test expects errors to match.
+    """
     from torch.testing._internal.common_distributed import TEST_SKIPS
     from torch.testing._internal.common_utils import set_rng_seed
 
@@ -47,6 +50,10 @@ def run_test(me, name, folder):
     case = type("Case", (suite.TestDistBackend, suite.DistributedTest._DistTestBase), {})(name)
     if getattr(getattr(case, name), "__unittest_skip__", False):
         pytest.skip(getattr(case, name).__unittest_skip_why__)
+    if message is not None:
+        case.assertRaisesRegex = lambda kind, _: unittest.TestCase().assertRaisesRegex(
+            kind, message
+        )
     case.rank, case.file_name = me.rank, str(folder / "store")
     suite.INIT_METHOD, suite.Barrier.barrier_id = f"file://{folder / 'second-store'}", 0
     debug_level = dist.get_debug_level()
