@@ -32,9 +32,9 @@ def _init_bound(me, backend="rsccl", **how):
 
 def subgroups_may_overlap_and_be_destroyed(me):
     _init_bound(me)
+    low, high = dist.new_group([0, 1]), dist.new_group([2, 1])
     if me.rank != 1:
         same(_sum(me, dist.new_group([0, 2], use_local_synchronization=True)), 101)
-    low, high = dist.new_group([0, 1]), dist.new_group([2, 1])
     if me.rank <= 1:
         same(_sum(me, low), 11)
     dist.destroy_process_group(low)
