@@ -54,10 +54,14 @@ def _add_ephemeral_timeout_for_all_pgs(original: Callable[..., None], timeout: t
 def _create_shrunk_process_group(
     original: Callable[..., Any], backend: Any, ranks: Any, metadata: Any, *rest: Any
 ) -> Any:
-    """Torch gives a shrunk group one device type, though the backend serves all that it did."""
+    """Torch gives a shrunk group one device type, and labels it gloo or nccl whatever it is.
+
+    DDP trusts the label, and would crash on casting the backend to gloo's class.
+    """
     group = original(backend, ranks, metadata, *rest)
     if is_ours(backend):
-        kind = dist.Backend.backend_type_map[group._get_backend_name()]
+        kind = dist.ProcessGroup.BackendType.CUSTOM
+        group._set_default_backend(kind)
         for pair in metadata["backend_config"].split(","):
             group._register_backend(torch.device(pair.split(":")[0]), kind, backend)
     return group

@@ -40,7 +40,7 @@ impl Group {
     pub fn abort(&self) {
         let state = &self.state;
         if state.check_usable().is_ok() {
-            let rank = state.membership.global_ranks[state.membership.rank];
+            let rank = state.membership.rank;
             state.give_up(Error::new(ErrorKind::Aborted, format!("rank {rank} aborted the group")));
         }
         self.close();
