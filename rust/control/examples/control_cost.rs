@@ -16,6 +16,27 @@ fn median(mut measure: impl FnMut() -> Duration) -> Duration {
     times[times.len() / 2]
 }
 
+/// Two ranks call at a steady rate. After two seconds, one call differs.
+fn detection() -> Duration {
+    const PER_MILLISECOND: u64 = 200;
+    let (members, began) = (group(2), Instant::now());
+    let mut bad_call = began;
+    for millisecond in 0.. {
+        std::thread::sleep(Duration::from_millis(millisecond).saturating_sub(began.elapsed()));
+        if members.iter().all(|member| member.failure().is_some()) {
+            break;
+        }
+        for (rank, member) in members.iter().enumerate() {
+            for call in 0..PER_MILLISECOND {
+                let is_bad = (rank, millisecond, call) == (1, 2000, 0);
+                bad_call = if is_bad { Instant::now() } else { bad_call };
+                member.end(member.begin(Lane::Gpu, &all_reduce(4 + usize::from(is_bad)), LONG));
+            }
+        }
+    }
+    bad_call.elapsed()
+}
+
 fn main() {
     const CALLS: u32 = 2000;
     let (members, op) = (group(2), all_reduce(256));
@@ -28,9 +49,10 @@ fn main() {
             }
             began.elapsed() / (2 * CALLS)
         });
-        println!("begin and end on {lane:?}, 400,000 calls a second: {time:?}");
+        println!("begin and end on {lane:?}: {time:?}");
     }
     drop(members);
+    println!("from a bad GPU call to the failure, amid 200,000 calls a second: {:?}", detection());
     for size in [1, 2, 8] {
         let time = median(|| {
             let began = Instant::now();

@@ -180,9 +180,9 @@ impl Attempt<'_> {
         let record = Record::register(id, self.naming.clone());
         self.hub.with(|state| {
             let joiner = state.joiners.remove(&self.seat).expect("the seat is still joining");
+            state.board.seal(self.seat, peers.iter().map(|peer| peer.contact.seat).collect());
             let linked = joiner.rendezvous.neighbours();
             let mut runner = Runner::new(self.seat, record.clone(), peers, &linked);
-            runner.drop_stale_links(&mut state.board);
             runner.drive(&mut state.board, &mut state.notices, |_, _| {});
             for (peer, event) in joiner.early {
                 runner.handle(peer, event, &mut state.board, &mut state.notices);

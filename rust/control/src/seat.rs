@@ -89,13 +89,6 @@ impl Runner {
         Self { seat, record, watch, peers, visible, started: Instant::now() }
     }
 
-    /// A roll call may have left links to addresses from earlier runs.
-    pub fn drop_stale_links(&self, board: &mut Switchboard) {
-        for (rank, peer) in self.peers.iter().enumerate() {
-            board.release_unless((self.seat, rank), peer.contact.seat);
-        }
-    }
-
     /// Gives the watch something to do, then does what it asks.
     pub fn drive(
         &mut self,

@@ -33,12 +33,18 @@ struct Route {
     connections: Vec<Token>,
 }
 
+struct Seat {
+    rank: Rank,
+    /// Every rank's seat, once the group has formed.
+    fellows: Option<Vec<SeatId>>,
+}
+
 pub struct Switchboard {
     registry: Registry,
     listener: Listener,
     node: u128,
     key: Secret,
-    seats: HashMap<SeatId, Rank>,
+    seats: HashMap<SeatId, Seat>,
     routes: BTreeMap<Link, Route>,
     connections: HashMap<Token, Connection>,
     dialed: HashMap<u128, Token>,
@@ -71,8 +77,17 @@ impl Switchboard {
 
     pub fn add_seat(&mut self, rank: Rank) -> Contact {
         let seat = u64::from_le_bytes(random());
-        self.seats.insert(seat, rank);
+        self.seats.insert(seat, Seat { rank, fellows: None });
         Contact { endpoint: self.listener.endpoint(), node: self.node, key: self.key, seat }
+    }
+
+    /// From now on the seat is absent to all but `fellows`. Ranks that are forming a later group under
+    /// the same name may still find it in the store.
+    pub fn seal(&mut self, seat: SeatId, fellows: Vec<SeatId>) {
+        for (rank, &fellow) in fellows.iter().enumerate() {
+            self.release_unless((seat, rank), fellow);
+        }
+        self.seats.entry(seat).and_modify(|seat| seat.fellows = Some(fellows));
     }
 
     pub fn remove_seat(&mut self, seat: SeatId) {
@@ -89,7 +104,9 @@ impl Switchboard {
                 Err(error) => self.events.push_back((link, Event::Lost(loss(&error, false)))),
             }
         }
-        if let (Some(route), Some(&rank)) = (self.routes.get(&link), self.seats.get(&link.0)) {
+        if let (Some(route), Some(&Seat { rank, .. })) =
+            (self.routes.get(&link), self.seats.get(&link.0))
+        {
             let frame = Frame { to: route.peer_seat, from: link.0, rank, message: Some(message) };
             self.queue(route.connections[0], &frame);
         }
@@ -196,7 +213,7 @@ impl Switchboard {
         if let Some(&token) = self.dialed.get(&contact.node) {
             return Ok(token);
         }
-        let from = self.seats.get(&seat).copied().unwrap_or_default();
+        let from = self.seats.get(&seat).map_or(0, |seat| seat.rank);
         let claim = Claim { group: contact.node, from, to: contact.seat as Rank };
         let handshake = Handshake::dial(claim, &contact.key);
         let token = self.adopt(connect(&contact.endpoint)?, handshake, Some(contact.node))?;
@@ -234,8 +251,10 @@ impl Switchboard {
     }
 
     fn dispatch(&mut self, token: Token, Frame { to, from, rank, message }: Frame) {
+        let admits =
+            |seat: &Seat| seat.fellows.as_ref().is_none_or(|it| it.get(rank) == Some(&from));
         match message {
-            Some(message) if self.seats.contains_key(&to) => {
+            Some(message) if self.seats.get(&to).is_some_and(admits) => {
                 self.bind((to, rank), from, token);
                 self.events.push_back(((to, rank), Event::Received(message)));
             }

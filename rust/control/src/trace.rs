@@ -34,7 +34,14 @@ struct Group<'a> {
     rank: Rank,
     global_ranks: &'a [Rank],
     failure: Option<&'a Error>,
+    collectives: Counts,
     operations: Vec<Operation>,
+}
+
+#[derive(Serialize)]
+struct Counts {
+    cpu: u64,
+    gpu: u64,
 }
 
 #[derive(Serialize)]
@@ -45,6 +52,7 @@ struct Operation {
     call: String,
     bytes: u64,
     peer: Option<u32>,
+    tag: i32,
     began_us: u64,
     ended_us: Option<u64>,
 }
@@ -86,7 +94,10 @@ pub fn dump_trace(directory: Option<&Path>) -> Result<PathBuf> {
 }
 
 fn group(record: &Record, wall_time: impl Fn(Stamp) -> u64) -> Group<'_> {
-    let mut entries: Vec<_> = record.journal.lock().entries().collect();
+    let journal = record.journal.lock();
+    let mut entries: Vec<_> = journal.entries().collect();
+    let [cpu, gpu] = journal.collectives();
+    drop(journal);
     entries.sort_by_key(|(entry, _)| entry.began);
     let operation = |(Entry { call, began, .. }, ended): (Entry, Option<Stamp>)| {
         let Call { lane, number, signature } = call;
@@ -97,6 +108,7 @@ fn group(record: &Record, wall_time: impl Fn(Stamp) -> u64) -> Group<'_> {
             call: signature.to_string(),
             bytes: signature.count * signature.dtype.size() as u64,
             peer: signature.peer,
+            tag: signature.tag,
             began_us: wall_time(began),
             ended_us: ended.map(&wall_time),
         }
@@ -107,6 +119,7 @@ fn group(record: &Record, wall_time: impl Fn(Stamp) -> u64) -> Group<'_> {
         rank: record.naming.rank,
         global_ranks: &record.naming.global_ranks,
         failure: record.failure(),
+        collectives: Counts { cpu, gpu },
         operations: entries.into_iter().map(operation).collect(),
     }
 }

@@ -2,7 +2,10 @@ mod rig;
 
 use rig::{LONG, Memory, all_reduce, attempt, group, joined};
 use rsccl_control::{Member, dump_trace};
-use rsccl_core::{Error, ErrorKind, Lane, Op, Result, Roster, Signature, Supervisor, Symptom};
+use rsccl_core::{
+    Error, ErrorKind, Lane, Op, Result, Roster, Signature, Store, Supervisor, Symptom,
+};
+use rsccl_net::{Claim, Endpoint, Handshake, Secret};
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -52,6 +55,45 @@ fn ranks_that_expect_different_sizes_are_told_so() {
     for message in errors(attempt(&Memory::default(), &[(0, 2), (1, 3)], LONG)) {
         assert_eq!(message, "group g: rank 0 expects 2 ranks, but rank 1 expects 3");
     }
+}
+
+#[test]
+fn a_group_that_still_runs_ignores_the_next_one_under_its_name() {
+    let store = Memory::default();
+    let (old, _) = joined(&store, 4);
+    errors(attempt(&store, &[(1, 4), (2, 4)], Duration::from_millis(300)));
+    let (new, _) = joined(&store, 4);
+    thread::sleep(Duration::from_millis(300));
+    assert!(old.iter().chain(&new).all(|member| member.failure().is_none()));
+    old[0].diagnose(Symptom::Known(Error::new(ErrorKind::Aborted, "aborted")));
+    assert!(old[1..].iter().all(|member| failure(member).message.contains("rank 0 aborted")));
+}
+
+/// This also pins the layout of the key, which every release must be able to read.
+#[test]
+fn a_rank_of_another_version_is_named() {
+    let store = Memory::default();
+    let other_version = || {
+        let bytes = loop {
+            match store.get("rsccl/g/contact/0").unwrap() {
+                Some(bytes) => break bytes,
+                None => thread::yield_now(),
+            }
+        };
+        let (_format, endpoint, group, key, seat): (u8, Endpoint, u128, Secret, u64) =
+            postcard::from_bytes(&bytes).unwrap();
+        let claim = Claim { group, from: 1, to: seat as usize };
+        let mut handshake = Handshake::dial_as("0.0.1", claim, &key);
+        let stream = rsccl_net::connect(&endpoint).unwrap();
+        while let Ok(None) = handshake.advance(&*stream, |_| None) {
+            thread::yield_now();
+        }
+    };
+    let messages = thread::scope(|scope| {
+        scope.spawn(other_version);
+        errors(attempt(&store, &[(0, 2)], LONG))
+    });
+    assert!(messages[0].contains("but rank 1 runs rsccl 0.0.1; install"), "{messages:?}");
 }
 
 #[test]

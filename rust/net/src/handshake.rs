@@ -84,7 +84,9 @@ impl Handshake {
         }
     }
 
-    fn dial_as(version: &'static str, claim: Claim, secret: &Secret) -> Self {
+    /// Lets tests stand in for another release.
+    #[doc(hidden)]
+    pub fn dial_as(version: &'static str, claim: Claim, secret: &Secret) -> Self {
         let mut hello = greeting(version);
         hello.extend(claim.group.to_le_bytes());
         hello.extend((claim.from as u64).to_le_bytes());

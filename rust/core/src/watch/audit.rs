@@ -219,7 +219,7 @@ impl Audit {
                 describe(naming, channel, (self.rank, mine), (peer, theirs))
             }
             Difference::Within(count) => naming.translate(format_args!(
-                "rank {} and rank {peer} disagree somewhere in their first {count} GPU {}",
+                "ranks disagree: rank {} and rank {peer} differ somewhere in their first {count} GPU {}",
                 self.rank,
                 if channel == Channel::Collectives { "collectives" } else { "transfers" },
             )),
@@ -243,14 +243,14 @@ pub(super) fn describe(
     let part = |call: Call| format!("{} x {}", call.signature.count, call.signature.dtype);
     naming.translate(match channel {
         Channel::PartsOut | Channel::PartsIn => format!(
-            "mismatched calls: in {first}, rank {a} gives {} to rank {b}, which expects {}",
+            "ranks disagree: in {first}, rank {a} gives {} to rank {b}, which expects {}",
             part(first),
             part(second)
         ),
         _ if first.signature.tag != second.signature.tag => format!(
-            "mismatched calls: rank {a} called {first}, but rank {b} called {second}; NCCL pairs \
+            "ranks disagree: rank {a} called {first}, but rank {b} called {second}; NCCL pairs \
              sends with receives in the order of the calls, whatever their tags"
         ),
-        _ => format!("mismatched calls: rank {a} called {first}, but rank {b} called {second}"),
+        _ => format!("ranks disagree: rank {a} called {first}, but rank {b} called {second}"),
     })
 }

@@ -175,6 +175,11 @@ impl Journal {
         std::mem::swap(&mut self.unchecked, spare);
     }
 
+    /// How many have begun, by lane.
+    pub fn collectives(&self) -> [u64; 2] {
+        self.collectives
+    }
+
     /// Recent finished calls with their ends, then the unfinished ones.
     pub fn entries(&self) -> impl Iterator<Item = (Entry, Option<Stamp>)> {
         let finished = self.history.iter().map(|&(entry, ended)| (entry, Some(ended)));

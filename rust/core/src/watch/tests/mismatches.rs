@@ -32,7 +32,7 @@ fn every_field_of_a_collective_is_compared() {
         (uneven([2, 3]), uneven([3, 2]), "all_gather(5 x float32, uneven"),
     ] {
         let world = after(300, |rank| if rank == 77 { odd.clone() } else { usual.clone() });
-        world.expect(&["mismatched calls", &format!("rank 77 called GPU {shown}")]);
+        world.expect(&["ranks disagree", &format!("rank 77 called GPU {shown}")]);
     }
 }
 
@@ -87,7 +87,7 @@ fn a_difference_is_found_even_when_one_rank_runs_too_far_ahead_to_remember_it() 
         }
         match bad {
             None => world.expect_calm(),
-            Some(_) => world.expect(&["disagree somewhere in their first"]),
+            Some(_) => world.expect(&["differ somewhere in their first"]),
         }
     }
 }
@@ -100,5 +100,5 @@ fn a_difference_is_found_even_when_all_who_could_compare_it_have_left() {
     }
     [1, 2, 5, 6].into_iter().for_each(|rank| world.leave(rank));
     world.pass(500);
-    world.expect(&["mismatched calls"]);
+    world.expect(&["ranks disagree"]);
 }

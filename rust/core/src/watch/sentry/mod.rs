@@ -1,17 +1,19 @@
 //! One rank's watch over one running group.
 
+mod asking;
+mod presence;
+
 use super::audit::Audit;
-use super::blame::{Case, Evidence, Question};
+use super::blame::Question;
 use super::departures::Departures;
-use super::inquiry::{self, Inquiry, Role};
+use super::inquiry::{Inquiry, Role};
 use super::message::Farewell;
 use super::overlay::Overlay;
 use super::{
     Action, Activity, Call, Check, Elsewhere, Loss, Message, Naming, Now, Round, SharedJournal,
-    Silence, Status,
+    Silence,
 };
 use crate::{Error, ErrorKind, Rank, Symptom};
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,12 +22,7 @@ use std::time::Duration;
 pub const TICK: Duration = Duration::from_millis(50);
 /// How long the explanation of a wait may be given again.
 pub const FINDING_LASTS: Duration = Duration::from_secs(1);
-/// From a death to the failure. A last message may be on its way, or a last operation about to end.
-const SETTLE: Duration = Duration::from_millis(100);
-/// From a departure to new links. Ranks mostly leave together, and then none are needed.
-const REPAIR_DELAY: Duration = Duration::from_millis(100);
 const REDIAL_DELAY: Duration = Duration::from_secs(1);
-const LATEST_WARNING: Duration = Duration::from_secs(300);
 
 /// What a [`Watch`] can find out in its own process.
 pub trait Surroundings {
@@ -229,109 +226,6 @@ impl Watch {
         self.overlay.flood(&Message::Farewell(farewell));
     }
 
-    pub fn fail(&mut self, error: Error) {
-        self.fail_with(error.clone(), error);
-    }
-
-    fn fail_with(&mut self, own: Error, for_peers: Error) {
-        if self.failure.is_none() {
-            self.overlay.flood(&Message::Failed(for_peers.clone()));
-            self.overlay.actions.push(Action::Fail(own));
-            self.failure = Some(for_peers);
-        }
-    }
-}
-
-/// Links, and ranks that go.
-impl Watch {
-    fn open(&mut self, peer: Rank, heard: bool) {
-        if !self.overlay.open(peer, heard) {
-            return;
-        }
-        self.overlay.send(peer, self.failure.clone().map_or(Message::Hello, Message::Failed));
-        let departed: Vec<_> = self.departures.all().cloned().collect();
-        if !departed.is_empty() {
-            self.overlay.send(peer, Message::Departed(departed));
-        }
-    }
-
-    fn repair(&mut self) {
-        self.overlay.missing().into_iter().for_each(|peer| self.open(peer, false));
-    }
-
-    fn note_departures(&mut self, farewells: Vec<Farewell>, local: &dyn Surroundings) {
-        for farewell in farewells {
-            if self.departures.insert(&farewell, local.time()) {
-                self.overlay.mark_gone(farewell.rank);
-                self.casualties.retain(|(rank, ..)| *rank != farewell.rank);
-                self.repair_at.get_or_insert(local.time() + REPAIR_DELAY);
-                self.untold.push(farewell);
-            }
-        }
-        self.tell_departures();
-    }
-
-    /// A lone departure spreads at once, and a crowd's in batches.
-    fn tell_departures(&mut self) {
-        if !self.told_this_tick && !self.untold.is_empty() {
-            self.told_this_tick = true;
-            self.overlay.flood(&Message::Departed(std::mem::take(&mut self.untold)));
-        }
-    }
-
-    fn death(&self, local: &dyn Surroundings) -> Option<Error> {
-        let (rank, loss, since) = self.casualties.first()?;
-        if local.time() < *since + SETTLE && self.complaint.is_none() {
-            return None;
-        }
-        let (name, place) = (self.naming.one(*rank), local.whereabouts(*rank));
-        let fate = match loss {
-            Loss::Broken(why) => format!("is unreachable: {why}"),
-            _ => "died: it was killed, or it crashed".into(),
-        };
-        Some(self.naming.error(ErrorKind::PeerLost, format_args!("{name}, {place}, {fate}")))
-    }
-
-    fn desertion(&self, activity: &Activity, local: &dyn Surroundings) -> Option<Error> {
-        let naming = &self.naming;
-        let mut waits = activity.waiting.iter();
-        let (farewell, call) = waits.find_map(|wait| {
-            let needs_it = |rank| match &self.complaint {
-                Some(Question::LinkLost { peer, .. }) => *peer == Some(rank),
-                _ => false,
-            };
-            let blocking = self.departures.blocking(naming.rank, naming.size(), wait, local.time());
-            let cut_off = || self.departures.all().find(|it| needs_it(it.rank));
-            Some((blocking.or_else(|| cut_off().filter(|_| wait.age >= SETTLE))?, wait.call))
-        })?;
-        let message = format!(
-            "{} cannot finish {}: {}, {}, {}",
-            naming.one(naming.rank),
-            naming.translate(call),
-            naming.one(farewell.rank),
-            local.whereabouts(farewell.rank),
-            farewell.describe(naming),
-        );
-        Some(naming.error(ErrorKind::PeerLost, message))
-    }
-
-    fn report_progress(&mut self, activity: &Activity, local: &dyn Surroundings) {
-        let Some(last) = activity.last.map(|it| it.call).filter(|it| Some(*it) != self.published)
-        else {
-            return;
-        };
-        self.published = Some(last);
-        let size = self.naming.size();
-        // One neighbour is likely on this host, and one on another.
-        let mut keepers = vec![1, 1 << (size - 1).ilog2()];
-        keepers.dedup();
-        for keeper in keepers.into_iter().map(|distance| (self.naming.rank + distance) % size) {
-            if !local.is_congested(keeper) {
-                self.overlay.send(keeper, Message::Progress(last));
-            }
-        }
-    }
-
     /// Departures count once heard of by `settled`: their neighbours can give a better account.
     fn run_audit(
         &mut self,
@@ -351,8 +245,8 @@ impl Watch {
         self.audit.compare(&self.naming).or_else(|| {
             let other = self.departures.disagreeing(self.audit.summary, settled)?;
             let message = format!(
-                "mismatched calls: {} disagrees about one of its first {} GPU collectives with {}, \
-                 which {}",
+                "ranks disagree: one of the first {1} GPU collectives of {0} is unlike that of {2}, \
+                 which {3}",
                 self.naming.one(self.naming.rank),
                 other.summary.count,
                 self.naming.one(other.rank),
@@ -361,112 +255,16 @@ impl Watch {
             Some(self.naming.error(ErrorKind::Mismatch, message))
         })
     }
-}
 
-/// Inquiries.
-impl Watch {
-    fn ask(&mut self, question: Question, fatal: bool, local: &dyn Surroundings) {
-        let number = self.latest_round.map_or(0, |round| round.number + 1);
-        let round = Round { number, fatal, origin: Reverse(self.naming.rank) };
-        self.join_inquiry(round, Role::Origin(question, Evidence::default()), local);
+    pub fn fail(&mut self, error: Error) {
+        self.fail_with(error.clone(), error);
     }
 
-    fn join_inquiry(&mut self, round: Round, role: Role, local: &dyn Surroundings) {
-        self.latest_round = Some(round);
-        self.inquiry = Some(Inquiry::join(round, role, &mut self.overlay, local.time()));
-        self.answer(local);
-    }
-
-    fn answer(&mut self, local: &dyn Surroundings) {
-        const MOST_WAITS: usize = 8;
-        if let Some(inquiry) = &mut self.inquiry {
-            let mut activity = activity(local);
-            activity.waiting.truncate(MOST_WAITS);
-            let stalled = self.complaint.is_some();
-            let status = Status { activity, stalled, elsewhere: local.elsewhere() };
-            inquiry.answer(self.naming.rank, status, &mut self.overlay);
-        }
-    }
-
-    fn run_inquiry(&mut self, local: &dyn Surroundings) {
-        let time = local.time();
-        self.inquiry.take_if(|inquiry| inquiry.is_abandoned(time));
-        if let Some(complaint) = &self.complaint
-            && !self.inquiry.as_ref().is_some_and(|inquiry| inquiry.round.fatal)
-        {
-            self.ask(complaint.clone(), true, local);
-        }
-        self.answer(local);
-        let Some(inquiry) = &mut self.inquiry else { return };
-        let observe = |rank| (local.probe(rank), self.neighbours_last.get(&rank).copied());
-        inquiry.witness(time, &mut self.overlay, observe);
-        match time - inquiry.began {
-            age if age >= inquiry::LONGEST => self.conclude(true, local),
-            age if age >= inquiry::USUAL => self.conclude(false, local),
-            _ => self.conclude_if_complete(local),
-        }
-    }
-
-    /// Answers settle a question about a known call. Anything else may yet be explained by a death,
-    /// a departure or another rank's complaint.
-    fn conclude_if_complete(&mut self, local: &dyn Surroundings) {
-        if let Some(Inquiry { role: Role::Origin(question, evidence), .. }) = &self.inquiry
-            && matches!(question, Question::Slow(_) | Question::TimedOut { call: Some(_), .. })
-            && evidence.answers.len() + self.departures.len() >= self.naming.size()
-        {
-            self.conclude(false, local);
-        }
-    }
-
-    fn conclude(&mut self, at_once: bool, local: &dyn Surroundings) {
-        let Some(Inquiry { round, role: Role::Origin(question, evidence), .. }) = &self.inquiry
-        else {
-            return;
-        };
-        let (naming, departures) = (&*self.naming, &self.departures);
-        let case = Case { naming, question, evidence, departures, local };
-        if !at_once && case.is_open() {
-            return;
-        }
-        let (kind, verdict) = case.verdict();
-        match question {
-            Question::Slow(wait) => {
-                let still_waits = activity(local).waiting.iter().any(|it| it.call == wait.call);
-                self.publish(*round, still_waits.then(|| naming.say(verdict)), local);
-            }
-            _ => self.fail(naming.error(kind, verdict)),
-        }
-    }
-
-    fn publish(&mut self, round: Round, finding: Option<String>, local: &dyn Surroundings) {
-        if self.inquiry.take_if(|inquiry| inquiry.round == round).is_some() {
-            self.overlay.flood(&Message::Finding(round, finding.clone()));
-            self.overlay.actions.extend(finding.clone().map(Action::Explain));
-            self.finding = finding.map(|text| (text, local.time()));
-        }
-    }
-
-    fn fresh_finding(&self, time: Duration) -> Option<&(String, Duration)> {
-        self.finding.as_ref().filter(|(_, found)| time < *found + FINDING_LASTS)
-    }
-
-    fn warn(&mut self, activity: &Activity, local: &dyn Surroundings) {
-        let waits = &activity.waiting;
-        self.warned_of.take_if(|call| waits.iter().all(|wait| wait.call != *call));
-        let overdue = waits.iter().find(|wait| wait.age >= LATEST_WARNING.min(wait.timeout / 2));
-        let Some(&wait) = overdue.filter(|_| self.warned_of.is_none() && self.complaint.is_none())
-        else {
-            return;
-        };
-        let time = local.time();
-        match self.fresh_finding(time).filter(|(_, found)| time - *found < wait.age) {
-            Some((text, _)) => {
-                let warning = Action::Warn(text.clone());
-                self.overlay.actions.push(warning);
-                self.warned_of = Some(wait.call);
-            }
-            None if self.inquiry.is_none() => self.ask(Question::Slow(wait), false, local),
-            None => {}
+    fn fail_with(&mut self, own: Error, for_peers: Error) {
+        if self.failure.is_none() {
+            self.overlay.flood(&Message::Failed(for_peers.clone()));
+            self.overlay.actions.push(Action::Fail(own));
+            self.failure = Some(for_peers);
         }
     }
 }

@@ -1,0 +1,122 @@
+//! When to hold an inquiry, and what to do with its verdict.
+
+use super::{FINDING_LASTS, Surroundings, Watch, activity};
+use crate::watch::blame::{Case, Evidence, Question};
+use crate::watch::inquiry::{self, Inquiry, Role};
+use crate::watch::{Action, Activity, Message, Round, Status};
+use std::cmp::Reverse;
+use std::time::Duration;
+
+const LATEST_WARNING: Duration = Duration::from_secs(300);
+
+impl Watch {
+    pub(super) fn ask(&mut self, question: Question, fatal: bool, local: &dyn Surroundings) {
+        let number = self.latest_round.map_or(0, |round| round.number + 1);
+        let round = Round { number, fatal, origin: Reverse(self.naming.rank) };
+        self.join_inquiry(round, Role::Origin(question, Evidence::default()), local);
+    }
+
+    pub(super) fn join_inquiry(&mut self, round: Round, role: Role, local: &dyn Surroundings) {
+        self.latest_round = Some(round);
+        self.inquiry = Some(Inquiry::join(round, role, &mut self.overlay, local.time()));
+        self.answer(local);
+    }
+
+    fn answer(&mut self, local: &dyn Surroundings) {
+        const MOST_WAITS: usize = 8;
+        if let Some(inquiry) = &mut self.inquiry {
+            let mut activity = activity(local);
+            activity.waiting.truncate(MOST_WAITS);
+            let stalled = self.complaint.is_some();
+            let status = Status { activity, stalled, elsewhere: local.elsewhere() };
+            inquiry.answer(self.naming.rank, status, &mut self.overlay);
+        }
+    }
+
+    pub(super) fn run_inquiry(&mut self, local: &dyn Surroundings) {
+        let time = local.time();
+        self.inquiry.take_if(|inquiry| inquiry.is_abandoned(time));
+        if let Some(complaint) = &self.complaint
+            && !self.inquiry.as_ref().is_some_and(|inquiry| inquiry.round.fatal)
+        {
+            self.ask(complaint.clone(), true, local);
+        }
+        self.answer(local);
+        let Some(inquiry) = &mut self.inquiry else { return };
+        let observe = |rank| (local.probe(rank), self.neighbours_last.get(&rank).copied());
+        inquiry.witness(time, &mut self.overlay, observe);
+        match time - inquiry.began {
+            age if age >= inquiry::LONGEST => self.conclude(true, local),
+            age if age >= inquiry::USUAL => self.conclude(false, local),
+            _ => self.conclude_if_complete(local),
+        }
+    }
+
+    /// Answers settle a question about a known call. Anything else may yet be explained by a death,
+    /// a departure or another rank's complaint.
+    pub(super) fn conclude_if_complete(&mut self, local: &dyn Surroundings) {
+        if let Some(Inquiry { role: Role::Origin(question, evidence), .. }) = &self.inquiry
+            && matches!(question, Question::Slow(_) | Question::TimedOut { call: Some(_), .. })
+            && evidence.answers.len() + self.departures.len() >= self.naming.size()
+        {
+            self.conclude(false, local);
+        }
+    }
+
+    pub(super) fn conclude(&mut self, at_once: bool, local: &dyn Surroundings) {
+        let Some(Inquiry { round, role: Role::Origin(question, evidence), .. }) = &self.inquiry
+        else {
+            return;
+        };
+        let (naming, departures) = (&*self.naming, &self.departures);
+        let case = Case { naming, question, evidence, departures, local };
+        if !at_once && case.is_open() {
+            return;
+        }
+        let (kind, verdict) = case.verdict();
+        match question {
+            Question::Slow(wait) => {
+                let still_waits = activity(local).waiting.iter().any(|it| it.call == wait.call);
+                self.publish(*round, still_waits.then(|| naming.say(verdict)), local);
+            }
+            _ => self.fail(naming.error(kind, verdict)),
+        }
+    }
+
+    pub(super) fn publish(
+        &mut self,
+        round: Round,
+        finding: Option<String>,
+        local: &dyn Surroundings,
+    ) {
+        if self.inquiry.take_if(|inquiry| inquiry.round == round).is_some() {
+            self.overlay.flood(&Message::Finding(round, finding.clone()));
+            self.overlay.actions.extend(finding.clone().map(Action::Explain));
+            self.finding = finding.map(|text| (text, local.time()));
+        }
+    }
+
+    pub(super) fn fresh_finding(&self, time: Duration) -> Option<&(String, Duration)> {
+        self.finding.as_ref().filter(|(_, found)| time < *found + FINDING_LASTS)
+    }
+
+    pub(super) fn warn(&mut self, activity: &Activity, local: &dyn Surroundings) {
+        let waits = &activity.waiting;
+        self.warned_of.take_if(|call| waits.iter().all(|wait| wait.call != *call));
+        let overdue = waits.iter().find(|wait| wait.age >= LATEST_WARNING.min(wait.timeout / 2));
+        let Some(&wait) = overdue.filter(|_| self.warned_of.is_none() && self.complaint.is_none())
+        else {
+            return;
+        };
+        let time = local.time();
+        match self.fresh_finding(time).filter(|(_, found)| time - *found < wait.age) {
+            Some((text, _)) => {
+                let warning = Action::Warn(text.clone());
+                self.overlay.actions.push(warning);
+                self.warned_of = Some(wait.call);
+            }
+            None if self.inquiry.is_none() => self.ask(Question::Slow(wait), false, local),
+            None => {}
+        }
+    }
+}
