@@ -1,6 +1,6 @@
 //! What `rsccl doctor` and `rsccl trace` ask of the engine.
 
-use pyo3::exceptions::PyOSError;
+use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use std::path::PathBuf;
 
@@ -12,6 +12,34 @@ fn dump_trace(py: Python<'_>, directory: Option<PathBuf>) -> PyResult<PathBuf> {
         .map_err(|error| PyOSError::new_err(error.message))
 }
 
+#[pyfunction]
+fn trace_directory() -> PathBuf {
+    rsccl_control::trace_directory()
+}
+
+#[pyfunction]
+fn host_id() -> String {
+    rsccl_net::host_id()
+}
+
+/// The address that other ranks would dial, its interface, and why that one.
+#[pyfunction]
+fn local_address(py: Python<'_>) -> PyResult<(String, String, String)> {
+    let local = py.detach(rsccl_net::local_address);
+    let local = local.map_err(|error| PyValueError::new_err(error.message))?;
+    Ok((local.ip.to_string(), local.interface, local.reason))
+}
+
+#[pyfunction]
+fn nccl_version() -> PyResult<(i32, i32, i32)> {
+    rsccl_engine::nccl_version().map_err(|error| PyOSError::new_err(error.message))
+}
+
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(dump_trace, module)?)
+    module.add("VERSION", rsccl_net::VERSION)?;
+    module.add_function(wrap_pyfunction!(dump_trace, module)?)?;
+    module.add_function(wrap_pyfunction!(trace_directory, module)?)?;
+    module.add_function(wrap_pyfunction!(host_id, module)?)?;
+    module.add_function(wrap_pyfunction!(local_address, module)?)?;
+    module.add_function(wrap_pyfunction!(nccl_version, module)?)
 }
