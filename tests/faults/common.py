@@ -1,0 +1,105 @@
+"""What the fault tests share. Functions whose first argument is `me` run on a rank."""
+
+import dataclasses
+import gc
+import os
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+LAYOUTS = {
+    "shm": lambda rank: {"RSCCL_HOST_ID": "one"},
+    "tcp": lambda rank: {"RSCCL_HOST_ID": f"host{rank}"},
+    "pairs": lambda rank: {"RSCCL_HOST_ID": f"host{rank // 2}"},
+}
+# Far below the group's timeout, and far above what a loaded machine needs. The chaos run reports
+# the real times.
+PROMPT = 10
+
+
+@dataclasses.dataclass
+class Raised:
+    type: type
+    message: str
+    seconds: float
+    at: float
+    """By `time.monotonic`, which the processes of a machine share."""
+
+
+def caught(me, function, *args, **kwargs):
+    """What `function(me, ...)` raises, or None."""
+    began = time.monotonic()
+    try:
+        function(me, *args, **kwargs)
+    except (Exception, KeyboardInterrupt) as error:
+        now = time.monotonic()
+        return Raised(type(error), str(error), now - began, now)
+    return None
+
+
+def expect(outcomes, *phrases, within=PROMPT):
+    """Checks that each of `outcomes` is torch's backend error, with all of `phrases`."""
+    for outcome in outcomes:
+        assert outcome is not None, f"a rank did not raise: {outcomes}"
+        assert issubclass(outcome.type, dist.DistBackendError), outcome
+        assert all(phrase in outcome.message for phrase in phrases), outcome.message
+        assert outcome.seconds < within, outcome
+
+
+def all_reduce(me, count=4, group=None):
+    """Sums ones on the default group, or on the one that `me.state` has under that key."""
+    tensor = torch.ones(count)
+    dist.all_reduce(tensor, group=me.state[group] if group else None)
+    return tensor[0].item()
+
+
+def barrier(me):
+    dist.barrier()
+
+
+def forever(me, count=4):
+    while True:
+        all_reduce(me, count)
+
+
+def set_timeout(me, seconds, group=None):
+    """Shortens the timeout after set-up, which a loaded machine may take long over."""
+    group = me.state[group] if group else dist.group.WORLD
+    group._get_backend(torch.device("cpu"))._set_default_timeout(timedelta(seconds=seconds))
+
+
+def new_group(me, key, members):
+    me.state[key] = dist.new_group(members, timeout=me.timeout)
+
+
+def holdings(me):
+    """The threads, descriptors and shared mappings of the process."""
+    gc.collect()
+    # Later collections then skip all that torch's import made.
+    gc.freeze()
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    return {
+        "threads": len(os.listdir("/proc/self/task")),
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "shared mappings": sum("memfd:" in line or "/dev/shm" in line for line in maps),
+    }
+
+
+def excess(me, baseline):
+    """What the process holds beyond `baseline`, once its threads have had time to end."""
+    deadline = time.monotonic() + PROMPT
+    while True:
+        more = {key: n - baseline[key] for key, n in holdings(me).items() if n > baseline[key]}
+        if not more or time.monotonic() > deadline:
+            return more
+        time.sleep(0.05)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PROMPT
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)

@@ -1,0 +1,41 @@
+import torch
+
+from harness.commands import python
+
+
+def _doctor(*args, **env):
+    return python(
+        "-m", "rsccl", "doctor", *args, env={"MASTER_ADDR": "127.0.0.1", **env}, check=False
+    )
+
+
+def test_a_sound_machine_passes_on_shared_memory_and_tcp():
+    finished = _doctor()
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    for phrase in (torch.__version__, "127.0.0.1 on lo, because", "shared memory (", "TCP from"):
+        assert phrase in finished.stdout
+
+
+def test_bad_settings_are_named_with_their_remedies(tmp_path):
+    (tmp_path / "file").touch()
+    finished = _doctor(
+        "--no-self-test",
+        RSCCL_SOCKET_IFNAME="nosuch0",
+        RSCCL_HOSTID="a",
+        RSCCL_REPLACE="mpi",
+        RSCCL_TRACE_DIR=str(tmp_path / "file/traces"),
+    )
+    assert finished.returncode == 1 and "4 problems found" in finished.stdout
+    for phrase in (
+        "lo (127.0.0.1)",
+        "rename it to RSCCL_HOST_ID",
+        "use nccl, gloo",
+        "cannot write",
+    ):
+        assert phrase in finished.stdout
+
+
+def test_an_extension_that_does_not_load_is_a_finding_and_no_crash():
+    finished = _doctor(RSCCL_LOG="loud")
+    assert finished.returncode == 1 and finished.stderr == ""
+    assert "PROBLEM: RSCCL_LOG=loud is not valid; use one of off, " in finished.stdout
