@@ -13,20 +13,22 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 BACKENDS = ("rsccl", "gloo")
 
 
-def make_step(backend: str | None, args: argparse.Namespace) -> Callable[[], float]:
-    """A step that returns its loss. Without a backend the ranks do not communicate."""
+def make_step(backend: str, args: argparse.Namespace, is_silent: bool = False) -> Callable[[], float]:
+    """A step that returns its loss. A silent one does all but communicate."""
     torch.manual_seed(0)
     layers = ([nn.Linear(args.width, args.width), nn.ReLU()] for _ in range(args.layers))
-    model: nn.Module = nn.Sequential(*(module for layer in layers for module in layer))
-    if backend is not None:
-        group = dist.new_group(backend=backend)
-        model = nn.parallel.DistributedDataParallel(
-            model, process_group=group, gradient_as_bucket_view=True
-        )
+    model = nn.parallel.DistributedDataParallel(
+        nn.Sequential(*(module for layer in layers for module in layer)),
+        process_group=dist.new_group(backend=backend),
+        gradient_as_bucket_view=True,
+    )
+    if is_silent:
+        model.register_comm_hook(None, noop_hook)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     torch.manual_seed(dist.get_rank())
     batch = torch.randn(args.batch, args.width)
@@ -53,7 +55,7 @@ def main() -> None:
     args = parser.parse_args()
     dist.init_process_group("gloo")
     steps = {name: make_step(name, args) for name in BACKENDS}
-    steps["no communication"] = make_step(None, args)
+    steps["no communication"] = make_step("gloo", args, is_silent=True)
 
     times: dict[str, list[float]] = {name: [] for name in steps}
     losses = {}

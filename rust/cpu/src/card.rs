@@ -9,6 +9,8 @@ use std::io;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Card {
+    /// Stands for one kernel and network namespace, within which segments can be handed over.
+    pub machine: u64,
     pub listener: rsccl_net::Endpoint,
     pub sharing: Sharing,
 }
@@ -16,15 +18,8 @@ pub struct Card {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Sharing {
     Off,
-    Failed {
-        errno: i32,
-    },
-    /// Segments can be handed over only within one `machine`: one kernel and network namespace.
-    Ready {
-        machine: u64,
-        mailbox: u64,
-        bytes: usize,
-    },
+    Failed { errno: i32 },
+    Ready { mailbox: u64, bytes: usize },
 }
 
 impl Card {
@@ -58,7 +53,9 @@ impl<'a> Seating<'a> {
         let cards = roster.cards.iter().enumerate().map(|(rank, card)| Card::decode(rank, card));
         let cards = cards.collect::<Result<Vec<_>>>()?;
         let offer = |rank: Rank| match cards[rank].sharing {
-            Sharing::Ready { machine, bytes, .. } => Some(((roster.hosts[rank], machine), bytes)),
+            Sharing::Ready { bytes, .. } => {
+                Some(((roster.hosts[rank], cards[rank].machine), bytes))
+            }
             _ => None,
         };
         let mut places = HashMap::new();
@@ -75,6 +72,11 @@ impl<'a> Seating<'a> {
         let topology = Topology::new(roster.rank, keys);
         let layout = island(roster.rank).map_or(Layout::alone(Sizes::TUNED), |(_, layout)| layout);
         Ok(Self { roster, cards, topology, layout })
+    }
+
+    pub fn ranks_on_this_machine(&self) -> usize {
+        let ours = self.cards[self.roster.rank].machine;
+        self.cards.iter().filter(|card| card.machine == ours).count()
     }
 
     /// The members of this rank's island, each with its mailbox.
@@ -112,9 +114,7 @@ impl<'a> Seating<'a> {
         };
         let reason = match (self.cards[me].sharing, self.cards[peer].sharing) {
             _ if self.roster.hosts[me] != self.roster.hosts[peer] => "the hosts differ".into(),
-            (Sharing::Ready { machine: ours, .. }, Sharing::Ready { machine: theirs, .. })
-                if ours != theirs =>
-            {
+            _ if self.cards[me].machine != self.cards[peer].machine => {
                 "the host ids are equal, but the machines or network namespaces differ".into()
             }
             (Sharing::Ready { .. }, theirs) => obstacle(theirs, "the peer's"),

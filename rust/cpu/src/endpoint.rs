@@ -3,7 +3,7 @@
 use crate::card::{Card, Seating, Sharing};
 use crate::machine::{Machine, Probe};
 use crate::p2p::Transfers;
-use crate::progress::Hub;
+use crate::progress::{Hub, note_local_ranks};
 use crate::reduce::Isa;
 use crate::shm::{Bell, Island, Mapping, Offer, OwnBell};
 use crate::tcp::{Network, Switchboard};
@@ -15,6 +15,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 const DEFAULT_SHARED_MEMORY: usize = 2 << 20;
+/// Enough for the largest pieces among a hundred ranks. More would only take long to reserve.
+const MAX_SHARED_MEMORY: usize = 64 << 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {
@@ -34,20 +36,18 @@ impl Endpoint {
     pub fn bind(config: &Config) -> Result<Self> {
         let listener = Listener::bind()?;
         let bytes = config.shared_memory_bytes.unwrap_or(DEFAULT_SHARED_MEMORY);
+        let bytes = bytes.min(MAX_SHARED_MEMORY);
         let (sharing, offer) = match (bytes > 0).then(|| Offer::reserve(bytes)) {
             None => (Sharing::Off, None),
-            Some(Ok(offer)) => {
-                let digest = blake3::hash(rsccl_net::machine_id().as_bytes());
-                let machine =
-                    u64::from_le_bytes(*digest.as_bytes().first_chunk().expect("32 bytes"));
-                (Sharing::Ready { machine, mailbox: offer.mailbox, bytes }, Some(offer))
-            }
+            Some(Ok(offer)) => (Sharing::Ready { mailbox: offer.mailbox, bytes }, Some(offer)),
             Some(Err(cause)) => {
                 tracing::warn!("no shared memory, so CPU tensors will use TCP: {cause}");
                 (Sharing::Failed { errno: cause.raw_os_error().unwrap_or(0) }, None)
             }
         };
-        let card = Card { listener: listener.endpoint(), sharing };
+        let digest = blake3::hash(rsccl_net::machine_id().as_bytes());
+        let machine = u64::from_le_bytes(*digest.as_bytes().first_chunk().expect("32 bytes"));
+        let card = Card { machine, listener: listener.endpoint(), sharing };
         Ok(Self { listener, offer, card })
     }
 
@@ -67,6 +67,7 @@ impl Endpoint {
     ) -> Result<Transport> {
         let seating = Seating::of(roster)?;
         let description = format!("{}\nreductions: {}", seating.describe(), Isa::best().name());
+        note_local_ranks(seating.ranks_on_this_machine());
         let mailboxes = seating.mailboxes();
         let Seating { cards, topology, layout, .. } = seating;
         let private =

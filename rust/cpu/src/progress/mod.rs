@@ -12,7 +12,7 @@ mod ticket;
 mod worker;
 
 pub use hub::Hub;
-pub use patience::{Patience, SLICE};
+pub use patience::{Patience, SLICE, note_local_ranks};
 pub use ticket::Ticket;
 
 /// How hard a poll tries.

@@ -3,6 +3,8 @@
 use super::{Effort, Turn};
 use crate::shm::{Bell, Topics};
 use std::cell::Cell;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 /// The longest sleep while work is pending, and so the precision of deadlines.
@@ -30,6 +32,16 @@ enum Company {
 
 thread_local! {
     static COMPANY: Cell<Company> = const { Cell::new(Company::Nobody) };
+}
+
+/// Whether this process has been in a group with more ranks on this machine than it has cores.
+static OUTNUMBERED: AtomicBool = AtomicBool::new(false);
+
+/// Where ranks outnumber cores, the one that is awaited is probably not running.
+pub fn note_local_ranks(ranks: usize) {
+    if rustix::thread::sched_getaffinity(None).is_ok_and(|cores| ranks > cores.count() as usize) {
+        OUTNUMBERED.store(true, Relaxed);
+    }
 }
 
 pub struct Patience {
@@ -114,7 +126,10 @@ impl Patience {
         let idle = now - *self.idle_since.get_or_insert(now);
         match COMPANY.get() {
             _ if self.asleep || idle >= self.awake => self.asleep = true,
-            Company::Nobody | Company::Greedy { .. } if idle < SPIN => std::hint::spin_loop(),
+            Company::Nobody if idle < SPIN => std::hint::spin_loop(),
+            Company::Greedy { .. } if idle < SPIN && !OUTNUMBERED.load(Relaxed) => {
+                std::hint::spin_loop();
+            }
             Company::Greedy { until } if now < until => self.asleep = true,
             _ => {
                 std::thread::yield_now();

@@ -67,7 +67,7 @@ fn every_collective_on_every_layout() {
 
 #[test]
 fn ranks_that_cannot_share_memory_use_tcp_and_say_why() {
-    let sizes = [Some(16 << 10), None, Some(0), Some(100), Some(100)];
+    let sizes = [Some(16 << 10), Some(usize::MAX), Some(0), Some(100), Some(100)];
     let group = Group::of(&[0, 0, 0, 1, 1], sizes.map(endpoint).into());
     check_everything(&group, &COUNTS[..4]);
     let routes = |rank: Rank| group.members[rank].transport.describe();
