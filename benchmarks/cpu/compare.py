@@ -25,6 +25,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "send_recv")
+DTYPES = ("float32", "bfloat16", "float16", "float64", "int32", "int64", "uint8")
 UNITS = {"K": 1 << 10, "M": 1 << 20}
 PATIENCE_SECONDS = 120
 
@@ -171,7 +172,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--transports", type=names, default="shm,tcp", help="tcp gives each rank its own host id")
     add("--ops", type=names, default=",".join(OPERATIONS), help="send_recv is half a round trip")
     add("--sizes", type=names, default="1K,64K,1M,25M", help="bytes in the larger buffer")
-    add("--dtypes", type=names, default="float32", help="float32, bfloat16")
+    add("--dtypes", type=names, default="float32", help=", ".join(DTYPES))
     add("--modes", type=names, default="blocking", help="blocking, async")
     add("--backends", type=names, default="rsccl,fake,gloo", help="to time through torch")
     add("--rust-timer", type=Path, action="append", help="prebuilt; repeat it to compare builds")
@@ -183,7 +184,7 @@ def parse_arguments() -> argparse.Namespace:
     for given, known in (
         (args.transports, ("shm", "tcp")),
         (args.ops, OPERATIONS),
-        (args.dtypes, ("float32", "bfloat16")),
+        (args.dtypes, DTYPES),
         (args.modes, ("blocking", "async")),
     ):
         if unknown := set(given) - set(known):

@@ -82,21 +82,6 @@ impl Pipe {
             }
         }
     }
-
-    /// Whether all that was written has left this process's side for good.
-    pub fn is_flushed(&self) -> bool {
-        match self {
-            Self::Memory { .. } => true,
-            Self::Socket(socket) => socket.is_flushed(),
-        }
-    }
-
-    /// Has the bell rung once there is something to read or, if `writing`, room to write.
-    pub fn watch(&self, writing: bool) {
-        if let Self::Socket(socket) = self {
-            socket.watch(Topics::TRANSFERS, true, writing);
-        }
-    }
 }
 
 impl Owner {

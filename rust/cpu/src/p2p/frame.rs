@@ -123,11 +123,11 @@ impl Parcel {
         self.written == FRAME_BYTES + self.payload.len
     }
 
-    /// Writes some more, and says whether it could.
+    /// Writes some more, and returns how much.
     ///
     /// # Safety
     /// The payload is readable.
-    pub unsafe fn write(&mut self, pipe: &mut Pipe) -> io::Result<bool> {
+    pub unsafe fn write(&mut self, pipe: &mut Pipe) -> io::Result<usize> {
         let header = Span { addr: self.header.as_ptr() as usize, len: FRAME_BYTES };
         let rest = [
             header.window(self.written, usize::MAX),
@@ -136,6 +136,6 @@ impl Parcel {
         // SAFETY: the header is part of `self`, and the caller vouches for the payload.
         let written = unsafe { pipe.write(&rest) }?;
         self.written += written;
-        Ok(written > 0)
+        Ok(written)
     }
 }

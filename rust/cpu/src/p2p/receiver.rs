@@ -6,6 +6,7 @@
 use super::frame::{Frame, FrameReader, Label, MAX_OFFERS, Parcel, WINDOW, malformed};
 use super::{Progress, STEPS_PER_TURN, Transfer};
 use crate::pipe::Pipe;
+use crate::shm::Topics;
 use rsccl_core::schedule::{Span, calls_differ};
 use rsccl_core::{Error, Kind, Rank, Result, Signature};
 use std::collections::VecDeque;
@@ -75,8 +76,8 @@ impl Receiver {
     }
 
     pub fn watch(&self) {
-        if self.ended.is_none() {
-            self.pipe.watch(!self.answers.is_empty());
+        if let Pipe::Socket(socket) = &self.pipe {
+            socket.watch(Topics::TRANSFERS, true, !self.answers.is_empty());
         }
     }
 
@@ -254,9 +255,9 @@ impl Receiver {
         while let Some(answer) = self.answers.front_mut() {
             // SAFETY: answers have no payload.
             match unsafe { answer.write(&mut self.pipe) } {
-                Ok(true) if answer.is_written() => drop(self.answers.pop_front()),
-                Ok(true) => {}
-                Ok(false) => return,
+                Ok(0) => return,
+                Ok(_) if answer.is_written() => drop(self.answers.pop_front()),
+                Ok(_) => {}
                 // What the peer sent before it left can still be read.
                 Err(_) => return self.answers.clear(),
             }

@@ -3,6 +3,7 @@
 use super::frame::{EAGER_BYTES, Frame, FrameReader, MAX_OFFERS, Parcel, WINDOW, malformed};
 use super::{Progress, STEPS_PER_TURN, Transfer};
 use crate::pipe::Pipe;
+use crate::shm::Topics;
 use rsccl_core::schedule::Span;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -17,9 +18,12 @@ pub struct Sender {
     next_offer: u64,
     /// What is to be written, each with the send that it completes.
     parcels: VecDeque<(Parcel, Option<Transfer>)>,
-    /// Eager sends that the kernel has yet to transmit. They do not count as done, because if this
-    /// process exited now, the peer's next credit would reset the connection and lose them.
-    unflushed: Vec<Transfer>,
+    written: u64,
+    /// Eager sends that the kernel has yet to transmit, each with what was `written` by its end.
+    /// They are not done: if this process exited now, the peer's next credit would reset the
+    /// connection and lose them.
+    untransmitted: VecDeque<(u64, Transfer)>,
+    has_low_water_mark: bool,
     window_used: usize,
     answers: FrameReader,
 }
@@ -31,21 +35,32 @@ impl Sender {
 
     pub fn pending(&self) -> impl Iterator<Item = &Transfer> {
         let writing = self.parcels.iter().filter_map(|(_, send)| send.as_ref());
-        self.unannounced.iter().chain(self.offered.values()).chain(writing).chain(&self.unflushed)
+        let written = self.untransmitted.iter().map(|(_, send)| send);
+        self.unannounced.iter().chain(self.offered.values()).chain(written).chain(writing)
     }
 
     pub fn is_idle(&self) -> bool {
         self.pending().next().is_none()
     }
 
-    pub fn watch(&self) {
-        self.pipe.iter().for_each(|pipe| pipe.watch(!self.parcels.is_empty()));
+    pub fn watch(&mut self) {
+        let Some(Pipe::Socket(socket)) = &self.pipe else { return };
+        if let (true, Some((end, _))) = (self.parcels.is_empty(), self.untransmitted.front()) {
+            socket.set_low_water_mark(Some(self.written - end));
+            self.has_low_water_mark = true;
+        }
+        socket.watch(Topics::TRANSFERS, true, self.has_low_water_mark || !self.parcels.is_empty());
     }
 
     pub fn advance(&mut self, progress: &mut Progress) -> io::Result<()> {
-        if self.pipe.is_none() {
-            return Ok(());
+        match &self.pipe {
+            None => return Ok(()),
+            Some(Pipe::Socket(socket)) if self.has_low_water_mark => {
+                socket.set_low_water_mark(None)
+            }
+            Some(_) => {}
         }
+        self.has_low_water_mark = false;
         if !self.offered.is_empty() {
             self.read_answers(progress)?;
         }
@@ -56,33 +71,36 @@ impl Sender {
         for _ in 0..STEPS_PER_TURN {
             let Some((parcel, _)) = self.parcels.front_mut() else { break };
             // SAFETY: a pending send's buffer is valid.
-            if !unsafe { parcel.write(pipe) }? {
-                break;
-            }
+            let written @ 1.. = (unsafe { parcel.write(pipe) })? else { break };
+            self.written += written as u64;
             progress.moved = true;
             if parcel.is_written() {
                 match self.parcels.pop_front().and_then(|(_, send)| send) {
-                    Some(send) if send.buffer.len <= EAGER_BYTES => self.unflushed.push(send),
-                    Some(send) => progress.finish(send, None),
-                    None => {}
+                    Some(send) if send.buffer.len > EAGER_BYTES => progress.finish(send, None),
+                    send => self.untransmitted.extend(send.map(|send| (self.written, send))),
                 }
             }
         }
-        if self.unflushed.is_empty() { Ok(()) } else { self.check_flushed(progress) }
-    }
-
-    fn check_flushed(&mut self, progress: &mut Progress) -> io::Result<()> {
-        let is_flushed = |sender: &Self| sender.pipe.as_ref().is_some_and(Pipe::is_flushed);
-        if !is_flushed(self) {
-            // A broken connection never flushes, and only a read shows that. But the peer may also
-            // have taken everything and left just now.
+        if !self.finish_transmitted(progress) {
+            // A broken connection transmits no more, and only a read shows that. But the peer may
+            // also have taken everything and left just now.
             let read = self.read_answers(progress);
-            if !is_flushed(self) {
+            if !self.finish_transmitted(progress) {
                 return read;
             }
         }
-        self.unflushed.drain(..).for_each(|send| progress.finish(send, None));
         Ok(())
+    }
+
+    /// Says whether that was all of them.
+    fn finish_transmitted(&mut self, progress: &mut Progress) -> bool {
+        let waiting = match &self.pipe {
+            Some(Pipe::Socket(socket)) if !self.untransmitted.is_empty() => socket.untransmitted(),
+            _ => 0,
+        };
+        let gone = self.untransmitted.partition_point(|(end, _)| end + waiting <= self.written);
+        self.untransmitted.drain(..gone).for_each(|(_, send)| progress.finish(send, None));
+        self.untransmitted.is_empty()
     }
 
     /// Queues the first unannounced send: whole if it may go eagerly, else as an offer.

@@ -78,9 +78,17 @@ impl Socket {
         let _ = epoll::modify(&*self.epoll, &*self.stream, token, flags);
     }
 
-    /// Whether the kernel has transmitted all that was written.
-    pub fn is_flushed(&self) -> bool {
-        self.queued(libc::SIOCOUTQNSD as _) == 0
+    /// How many written bytes the kernel has yet to transmit.
+    pub fn untransmitted(&self) -> u64 {
+        self.queued(libc::SIOCOUTQNSD as _) as u64
+    }
+
+    /// With a mark, the socket is writable only when no more than that is untransmitted.
+    pub fn set_low_water_mark(&self, mark: Option<u64>) {
+        // The kernel wakes a writer below half of the option; zero restores its default. If this
+        // fails, a sleeper merely wakes more often.
+        let option = mark.map_or(0, |bytes| 2 * bytes as u32 + 1);
+        let _ = socket2::SockRef::from(&*self.stream).set_tcp_notsent_lowat(option);
     }
 
     /// Whether closing would lose nothing. It discards unread input, because closing on top of that

@@ -61,6 +61,28 @@ fn both_ranks_can_send_first_for_ever() {
 }
 
 #[test]
+fn short_sends_outrun_a_late_receiver_only_so_far() {
+    for hosts in PAIRS {
+        Group::on(hosts).each(|me| {
+            let (message, mut got) = (pattern(3, 4000), vec![0; 4000]);
+            let count = if me.rank == 0 { 200 } else { 0 };
+            let sends: Vec<_> = (0..count).map(|_| me.submit([send(&message, 1, 0)])).collect();
+            if let [first, .., last] = &sends[..] {
+                me.wait(first).unwrap();
+                me.transport.wait(last, Duration::from_millis(100));
+                assert!(last.outcome().is_none());
+            }
+            me.run(Op::barrier()).unwrap();
+            for _ in count..200 {
+                me.run(recv(&mut got, Some(0), 0)).unwrap();
+                assert!(got == message);
+            }
+            assert!(sends.iter().all(|work| me.wait(work).is_ok()));
+        });
+    }
+}
+
+#[test]
 fn a_receive_from_any_rank_names_its_source() {
     Group::on(&[0, 0, 1, 2]).each(|me| {
         if me.rank > 0 {
