@@ -167,29 +167,6 @@ def timing_and_completion_hooks_report_each_operation(me):
     assert work._get_duration() > 0
 
 
-def threads_share_a_group_for_tagged_messages_and_have_their_own_for_collectives(me):
-    me.init()
-    groups = [dist.new_group() for _ in range(3)]
-    rounds = 100 if me.device.type == "cpu" else 5
-    # Two NCCL communicators that connect at once, in different orders, would deadlock.
-    same([_sum(me, group) for group in groups], [11] * 3)
-
-    def work(index):
-        stream = torch.Stream(me.device) if me.device.type == "cuda" else None
-        with torch.cuda.stream(stream):
-            for step in range(rounds):
-                tensor = me.tensor([index, step])
-                dist.all_reduce(tensor, group=groups[index], async_op=True).wait()
-                same(tensor, [2 * index, 2 * step])
-                sending = dist.isend(torch.tensor([index, step]), 1 - me.rank, tag=index)
-                dist.recv(got := torch.tensor([-1, -1]), 1 - me.rank, tag=index)
-                sending.wait()
-                same(got, [index, step])
-
-    with ThreadPoolExecutor(3) as threads:
-        list(threads.map(work, range(3)))
-
-
 def threads_may_race_to_call_one_group(me):
     """Any order is right, since all the calls look alike."""
     me.init()
@@ -216,7 +193,7 @@ def the_debugging_wrapper_works(me):
             dist.P2POp(dist.isend, sent, 1 - me.rank),
             dist.P2POp(dist.irecv, got, 1 - me.rank),
         ]
-        for work in dist.batch_isend_irecv(batch):
+        for work in dist.batch_isend_irecv(batch[::-1] if me.rank else batch):
             work.wait()
         same(got, [1 - me.rank])
         with pytest.raises(RuntimeError, match=r"(?i)mismatch"):
@@ -236,13 +213,33 @@ def the_debugging_wrapper_works(me):
         bad_options_are_refused,
         collectives_are_numbered,
         timing_and_completion_hooks_report_each_operation,
-        threads_share_a_group_for_tagged_messages_and_have_their_own_for_collectives,
         threads_may_race_to_call_one_group,
         the_debugging_wrapper_works,
     ],
 )
 def test_on_two_ranks(ranks, device, case):
     ranks(2, device, None).run(case)
+
+
+def _work_in_threads(me):
+    me.init()
+    groups = [dist.new_group() for _ in range(3)]
+
+    def work(index):
+        for step in range(100):
+            dist.all_reduce(tensor := me.tensor([index, step]), group=groups[index])
+            sending = dist.isend(tensor, 1 - me.rank, tag=index)
+            dist.recv(got := me.tensor([-1, -1]), 1 - me.rank, tag=index)
+            sending.wait()
+            same(got, [2 * index, 2 * step])
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(work, range(3)))
+
+
+def test_threads_use_groups_in_any_order(ranks):
+    """Not on the GPU, where NCCL needs all ranks to launch in one order."""
+    ranks(2, backend=None).run(_work_in_threads)
 
 
 def _bind_device(me):

@@ -45,26 +45,6 @@ def a_batch_needs_only_its_own_peers_and_meets_plain_calls(me):
     same(tensor, [[2], [1], [2]][me.rank])
 
 
-def a_silent_peer_does_not_hold_up_another(me):
-    """Rank 1 sends only after rank 0 has talked to rank 2, with its receive from 1 pending."""
-    tensor, late = me.tensor([7]), me.tensor([0])
-    # Connect the pairs and load every kernel first: CUDA does either only while the GPU is idle.
-    for sender, receiver in ((1, 0), (0, 2), (2, 1)):
-        if me.rank == sender:
-            dist.send(tensor, receiver)
-        elif me.rank == receiver:
-            dist.recv(tensor, sender)
-    if me.rank == 0:
-        pending = dist.irecv(late, 1)
-        dist.isend(tensor, 2).wait()
-        pending.wait()
-    else:
-        source, destination = {2: (0, 1), 1: (2, 0)}[me.rank]
-        dist.recv(late, source)
-        dist.send(late, destination)
-    same(late, [7])
-
-
 def peers_in_a_subgroup_are_named_by_global_rank(me):
     group = dist.new_group([1, 2])
     tensor = me.tensor([me.rank])
@@ -91,13 +71,37 @@ def objects_are_sent(me):
         messages_arrive_in_order,
         a_batch_of_large_messages_goes_round_a_ring,
         a_batch_needs_only_its_own_peers_and_meets_plain_calls,
-        a_silent_peer_does_not_hold_up_another,
         peers_in_a_subgroup_are_named_by_global_rank,
         objects_are_sent,
     ],
 )
 def test_on_three_ranks(ranks, device, case):
     ranks(3, device).run(case)
+
+
+def _relay_past_a_pending_receive(me):
+    """Rank 1 sends only after rank 0 has talked to rank 2, with its receive from 1 pending."""
+    tensor, late = me.tensor([7]), me.tensor([0])
+    # Connect the pairs and load every kernel first: CUDA does either only while the GPU is idle.
+    for sender, receiver in ((1, 0), (0, 2), (2, 1)):
+        if me.rank == sender:
+            dist.send(tensor, receiver)
+        elif me.rank == receiver:
+            dist.recv(tensor, sender)
+    if me.rank == 0:
+        pending = dist.irecv(late, 1)
+        dist.isend(tensor, 2).wait()
+        pending.wait()
+    else:
+        source, destination = {2: (0, 1), 1: (2, 0)}[me.rank]
+        dist.recv(late, source)
+        dist.send(late, destination)
+    same(late, [7])
+
+
+def test_a_silent_peer_does_not_hold_up_another(launch, device):
+    # Streams that share one of the GPU's hardware queues would wait for each other.
+    launch(3, device, env={"CUDA_DEVICE_MAX_CONNECTIONS": "32"}).run(_relay_past_a_pending_receive)
 
 
 def tags_are_matched_out_of_order(me):
