@@ -88,15 +88,22 @@ class Backend final : public c10d::Backend {
   void abort() override;
   void shutdown() override;
 
- private:
+  // registry.cpp
+  // Does nothing after the first call for a device. All ranks call it together.
+  void publishComm(c10::DeviceIndex index);
+
   struct Manner {
     c10d::OpType type;
     bool isAsync;
     Milliseconds timeout = c10d::kUnsetTimeout;
+    // A blocking call returns its work too.
+    bool wantsWork = false;
   };
 
   // Submits the operations, or adds them to the batch that this thread is coalescing.
   WorkPtr run(c10::ArrayRef<Operation> operations, const Manner& manner);
+
+ private:
   WorkPtr runNow(c10::ArrayRef<Operation> operations, const Manner& manner);
   WorkPtr submit(Batch& batch, const Manner& manner);
   std::unique_ptr<at::RecordFunction> startRange(const Batch& batch) const;
@@ -108,6 +115,8 @@ class Backend final : public c10d::Backend {
   const rust::Box<ffi::Group> group_;
   const c10::intrusive_ptr<rsccl::Options> options_;
   std::atomic<bool> isTimed_ = false;
+  // A bit for each device.
+  std::atomic<uint64_t> published_ = 0;
 
   std::mutex mutex_;
   std::unordered_map<std::thread::id, Batch> coalesced_;

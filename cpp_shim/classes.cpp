@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend.h"
+#include "direct.h"
 #include "errors.h"
 
 namespace rsccl {
@@ -85,7 +86,9 @@ void addBackend(py::module_& module) {
   const auto commPtr = [](Backend& self) {
     const int used = self.group().gpu();
     const int device = used >= 0 ? used : currentStream(at::kCUDA).device_index();
-    return engine([&] { return self.group().connect_gpu(device); });
+    const size_t comm = engine([&] { return self.group().connect_gpu(device); });
+    self.publishComm(device);
+    return comm;
   };
   const auto registerMemory = [](Backend& self, int device, size_t addr, size_t bytes,
                                  bool symmetric) {
@@ -94,8 +97,9 @@ void addBackend(py::module_& module) {
   const auto deregisterMemory = [](Backend& self, size_t addr) {
     engine([&] { self.group().deregister_memory(addr); });
   };
-  Class<Backend, c10d::Backend>(module, "Backend")
-      .def_static("_join", join, WithoutGil())
+  Class<Backend, c10d::Backend> backend(module, "Backend");
+  addDirectCalls(backend);
+  backend.def_static("_join", join, WithoutGil())
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def_property("bound_device_id", &Backend::getBoundDeviceId, &Backend::setBoundDeviceId)
       .def("get_error", &Backend::getError)

@@ -38,10 +38,12 @@ Backend::WorkPtr Backend::submit(Batch& batch, const Manner& manner) {
   auto range = startRange(batch);
   const auto device = batch.device.value_or(at::kCPU);
   // Torch's registry of work in flight cannot hold a null.
-  ffi::Call call{.device = -1,
-                 .is_async = manner.isAsync,
-                 .wants_work = !manner.isAsync && c10d::allow_inflight_collective_as_graph_input(),
-                 .timeout_ms = manner.timeout.count()};
+  ffi::Call call{
+      .device = -1,
+      .is_async = manner.isAsync,
+      .wants_work =
+          !manner.isAsync && (manner.wantsWork || c10d::allow_inflight_collective_as_graph_input()),
+      .timeout_ms = manner.timeout.count()};
   if (device.is_cuda()) {
     call.device = device.index();
   } else if (batch.descriptors[0].kind == ffi::Kind::Barrier) {
@@ -55,6 +57,10 @@ Backend::WorkPtr Backend::submit(Batch& batch, const Manner& manner) {
     return group_->submit({batch.descriptors.data(), batch.descriptors.size()},
                           {batch.spans.data(), batch.spans.size()}, call, batch);
   });
+  const auto kind = batch.descriptors[0].kind;
+  if (device.is_cuda() && kind != ffi::Kind::Send && kind != ffi::Kind::Recv) {
+    publishComm(device.index());
+  }
   if (handle == nullptr) {
     batch.holdings.copyBack();
     return nullptr;

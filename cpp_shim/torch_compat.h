@@ -11,7 +11,22 @@
 #define RSCCL_NEWER_OVERRIDE
 #endif
 
+#if __has_include(<torch/csrc/distributed/c10d/NCCLCommRegistrationHook.hpp>)
+#include <torch/csrc/distributed/c10d/NCCLCommRegistrationHook.hpp>
+#define RSCCL_HAS_COMM_REGISTRY
+#endif
+
 namespace rsccl {
+
+// Where torch's symmetric memory looks for the NCCL communicator of a group.
+#ifdef RSCCL_HAS_COMM_REGISTRY
+constexpr bool kHasCommRegistry = true;
+constexpr auto registerComm = c10d::publishNCCLComm, unregisterComm = c10d::retireNCCLComm;
+#else
+constexpr bool kHasCommRegistry = false;
+inline void registerComm(const std::string&, void*, c10::Device) {}
+inline void unregisterComm(const std::string&, void*, c10::Device) {}
+#endif
 
 // What c10::cuda::getStreamFromExternal does, without the CUDA headers: the handle is the id.
 inline c10::Stream externalStream(c10::Device device, size_t handle) {

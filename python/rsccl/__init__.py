@@ -3,23 +3,30 @@
 Installing it is enough: ``dist.init_process_group(backend="rsccl")`` needs no import.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from rsccl import _register
 
 if TYPE_CHECKING:
+    from rsccl._communicator import Communicator
     from rsccl._native import Options, dump_trace, operation_counts
 
-__all__ = ["Options", "dump_trace", "operation_counts"]
+__all__ = ["Communicator", "Options", "dump_trace", "operation_counts"]
+
+_SUBMODULES = ("hooks", "nccl", "nvshmem")
+_HOMES = {"Communicator": "rsccl._communicator"}
 
 
 def __getattr__(name: str) -> Any:
-    # This module runs in every process that imports torch, so the extension loads on first use.
-    if name not in __all__:
-        raise AttributeError(f"module 'rsccl' has no attribute {name!r}")
-    from rsccl._extension import native
-
-    return getattr(native, name)
+    # This module runs in every process that imports torch, so everything loads on first use.
+    if name in _SUBMODULES:
+        return importlib.import_module(f"rsccl.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name in __all__:
+        return getattr(importlib.import_module("rsccl._extension").native, name)
+    raise AttributeError(f"module 'rsccl' has no attribute {name!r}")
 
 
 # For programs that switch torch's own loading of plugins off.

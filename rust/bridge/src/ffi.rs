@@ -158,6 +158,8 @@ mod bridge {
         /// Negative if the group has used none.
         fn gpu(&self) -> i32;
         fn connect_gpu(&self, device: i32) -> Result<usize>;
+        fn gpu_stream(&self, device: i32) -> Result<usize>;
+        fn before_gpu_release(&self, hook: UniquePtr<Callback>);
         fn register_memory(
             &self,
             device: i32,

@@ -194,6 +194,14 @@ impl Group {
         guarded(|| self.0.connect_gpu(device))
     }
 
+    pub fn gpu_stream(&self, device: i32) -> Result<usize, Failure> {
+        guarded(|| Ok(self.0.gpu_stream(device)?.0))
+    }
+
+    pub fn before_gpu_release(&self, hook: UniquePtr<Callback>) {
+        self.0.before_gpu_release(move || hook.run_or_log());
+    }
+
     pub fn register_memory(
         &self,
         device: i32,

@@ -18,6 +18,17 @@ const LAST_WORDS: Duration = Duration::from_millis(250);
 
 pub(crate) type AbortHooks = Mutex<BTreeMap<i64, Arc<dyn Fn() + Send + Sync>>>;
 
+/// Those who must let go of the group's NCCL communicators before these are freed.
+#[derive(Default)]
+pub(crate) struct Borrowers(Mutex<Vec<Box<dyn FnOnce() + Send>>>);
+
+impl Borrowers {
+    /// The lock is held throughout, so a second caller returns only once all have let go.
+    fn recall(&self) {
+        self.0.lock().drain(..).for_each(|let_go| let_go());
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Closing {
     /// GPU work that a stream already relies on runs to its end: a program may finish with a
@@ -54,6 +65,15 @@ impl Group {
     pub fn remove_abort_hook(&self, id: i64) {
         self.state.abort_hooks.lock().remove(&id);
     }
+
+    /// Calls `hook` once, however the group ends, before the communicators that
+    /// [`connect_gpu`](Self::connect_gpu) gave out are freed. It must not call into the group.
+    pub fn before_gpu_release(&self, hook: impl FnOnce() + Send + 'static) {
+        self.state.borrowers.0.lock().push(Box::new(hook));
+        if !self.is_usable() {
+            self.state.borrowers.recall();
+        }
+    }
 }
 
 impl State {
@@ -81,6 +101,7 @@ impl State {
             }
         }
         let is_stuck = self.gpu.fail(error);
+        self.borrowers.recall();
         match self.policy.stuck_work {
             _ if self.is_given_up.load(Acquire) || !is_stuck => {}
             StuckWork::Abort => {}
@@ -105,6 +126,7 @@ impl State {
         self.cpu.close(CLOSING_GRACE);
         self.member.leave();
         self.abort_hooks.lock().clear();
+        self.borrowers.recall();
         if !(is_settled && is_sound()) {
             let pending =
                 || Error::new(ErrorKind::Aborted, "the group was destroyed with work pending");

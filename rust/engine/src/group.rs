@@ -1,6 +1,6 @@
 //! A group: how it comes to be, and what can be asked of it besides operations.
 
-use crate::ending::{AbortHooks, Closing};
+use crate::ending::{AbortHooks, Borrowers, Closing};
 use crate::process::{Process, interrupted};
 use crate::settings::{GpuPolicy, default_algorithm};
 use crate::timeouts::{LONGEST, Timeouts};
@@ -66,6 +66,7 @@ pub(crate) struct State {
     pub is_deterministic: bool,
     pub timeouts: Timeouts,
     pub abort_hooks: AbortHooks,
+    pub borrowers: Borrowers,
     pub collectives: AtomicU64,
     pub is_timed: AtomicBool,
     pub is_watched: AtomicBool,
@@ -119,6 +120,7 @@ impl Group {
             is_deterministic: deterministic,
             timeouts: Timeouts::default(),
             abort_hooks: AbortHooks::default(),
+            borrowers: Borrowers::default(),
             collectives: AtomicU64::default(),
             is_timed: AtomicBool::default(),
             is_watched: AtomicBool::default(),
@@ -216,6 +218,12 @@ impl Group {
     pub fn connect_gpu(&self, device: i32) -> Result<usize> {
         self.state.check_usable()?;
         self.state.gpu.connect(device, self.timeout(), &interrupted)
+    }
+
+    /// The stream on which `device` runs the group's asynchronous collectives.
+    pub fn gpu_stream(&self, device: i32) -> Result<rsccl_gpu::Stream> {
+        self.state.check_usable()?;
+        self.state.gpu.stream(device)
     }
 
     /// Lets NCCL use `range` of `device`'s memory directly. All ranks register alike.

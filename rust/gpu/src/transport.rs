@@ -221,6 +221,11 @@ impl Transport {
         self.connected(device, timeout, interrupt)?.with_comm(|comm| Ok(comm.0))
     }
 
+    /// The stream of the asynchronous collectives on `device`.
+    pub fn stream(&self, device: i32) -> Result<Stream> {
+        Ok(self.channel(device, None)?.stream.get())
+    }
+
     /// Lets NCCL use `range` of `device`'s memory directly, until it is deregistered or freed.
     pub fn register(
         &self,

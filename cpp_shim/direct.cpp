@@ -1,0 +1,83 @@
+#include "direct.h"
+
+#include <pybind11/stl.h>
+
+#include "errors.h"
+
+namespace rsccl {
+namespace {
+
+using SplitTensor = std::pair<at::Tensor, std::vector<int64_t>>;
+using GivenSide = std::variant<std::monostate, at::Tensor, Backend::List, SplitTensor>;
+// Python's ReduceOp.SUM is the bare enumerator, which is slow to convert.
+using GivenReduction = std::variant<c10d::ReduceOp::RedOpType, c10d::ReduceOp>;
+
+std::pair<ffi::Kind, c10d::OpType> kindNamed(std::string_view name) {
+  using enum c10d::OpType;
+  constexpr std::array byKind{ALLREDUCE,      REDUCE,   BROADCAST, ALLGATHER, GATHER, SCATTER,
+                              REDUCE_SCATTER, ALLTOALL, BARRIER,   SEND,      RECV};
+  for (uint8_t kind = 0; kind < byKind.size(); ++kind) {
+    const auto known = ffi::operation_name(ffi::Kind{kind});
+    if (name == std::string_view(known.data(), known.size())) {
+      return {ffi::Kind{kind}, byKind[kind]};
+    }
+  }
+  TORCH_CHECK_VALUE(false, "rsccl: no operation is called ", name);
+}
+
+Side sideOf(const GivenSide& given) {
+  Side side;
+  if (const auto* tensor = std::get_if<at::Tensor>(&given)) {
+    side = Side(*tensor);
+  } else if (const auto* list = std::get_if<Backend::List>(&given)) {
+    side = Side(*list);
+  } else if (const auto* split = std::get_if<SplitTensor>(&given)) {
+    side = Side(split->first, split->second);
+  }
+  for (const auto& tensor : side.tensors) {
+    // These have no memory of their own; only the dispatcher can unwrap them.
+    TORCH_CHECK_VALUE(!tensor.key_set().has(c10::DispatchKey::Python) && !tensor._is_zerotensor(),
+                      "rsccl: a Communicator takes plain tensors; unwrap this one first");
+  }
+  return side;
+}
+
+Backend::WorkPtr runDirectly(Backend& self, std::string_view name, const GivenSide& input,
+                             const GivenSide& output, const GivenReduction& reduction,
+                             std::optional<int64_t> peer, int tag, std::string_view algorithm,
+                             bool isAsync, bool wantsWork) {
+  const auto [kind, type] = kindNamed(name);
+  c10d::ReduceOp reduce;
+  if (const auto* bare = std::get_if<c10d::ReduceOp::RedOpType>(&reduction)) {
+    reduce.op_ = *bare;
+  } else {
+    reduce = std::get<c10d::ReduceOp>(reduction);
+  }
+  const auto code =
+      engine([&] { return ffi::algorithm_code({algorithm.data(), algorithm.size()}); });
+  Operation operation{kind, sideOf(input), sideOf(output), &reduce, peer, tag, code};
+  const auto *from = std::get_if<at::Tensor>(&input), *to = std::get_if<at::Tensor>(&output);
+  if (from && to && from->is_same(*to)) {
+    operation.input = operation.output;
+    if (kind == ffi::Kind::AllReduce && to->is_sparse()) {
+      Backend::List tensors{*to};
+      return self.allreduce_sparse(tensors, {.reduceOp = reduce, .asyncOp = isAsync});
+    }
+  }
+  return self.run(operation, {.type = type, .isAsync = isAsync, .wantsWork = wantsWork});
+}
+
+size_t collectiveStream(Backend& self, int device) {
+  return engine([&] { return self.group().gpu_stream(device); });
+}
+
+}  // namespace
+
+void addDirectCalls(py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>& backend) {
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+  backend.def("_run", runDirectly, WithoutGil())
+      .def("_stream", collectiveStream, WithoutGil())
+      .def("_gpu", [](Backend& self) { return self.group().gpu(); });
+}
+
+}  // namespace rsccl
