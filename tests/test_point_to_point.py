@@ -148,7 +148,7 @@ def test_on_the_cpu(ranks, case):
 
 
 def _receive_from_any_rank(me):
-    with pytest.raises((RuntimeError, ValueError), match=r"(?i)any.*CPU|CPU.*any"):
+    with pytest.raises((RuntimeError, ValueError), match="needs a source rank"):
         dist.recv(me.tensor([0]))
 
 
