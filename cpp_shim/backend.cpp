@@ -68,7 +68,7 @@ Backend::Ptr Backend::shrink(const std::vector<int64_t>& excluded, int flags,
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
   if (device.is_cuda()) {
-    engine([&] { group_->connect_gpu(currentStream(device).device_index()); });
+    engine([&] { group_->prepare_gpu(currentStream(device).device_index()); });
     publishComm(currentStream(device).device_index());
   }
 }

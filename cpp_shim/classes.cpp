@@ -97,6 +97,17 @@ void addBackend(py::module_& module) {
   const auto deregisterMemory = [](Backend& self, size_t addr) {
     engine([&] { self.group().deregister_memory(addr); });
   };
+  const auto allocatePeerMemory = [](Backend& self, c10::DeviceIndex index, int64_t bytes) {
+    const auto region = std::make_shared<rust::Box<ffi::Region>>(
+        engine([&] { return self.group().allocate_peer_memory(index, bytes); }));
+    const c10::Device device(at::kCUDA, index);
+    return at::from_blob(
+        reinterpret_cast<void*>((*region)->addr()), {bytes}, [region](void*) {},
+        at::TensorOptions(at::kByte).device(device), device);
+  };
+  const auto hardware = [](Backend& self, int device) {
+    return std::string(engine([&] { return self.group().gpu_hardware(device); }));
+  };
   Class<Backend, c10d::Backend> backend(module, "Backend");
   addDirectCalls(backend);
   backend.def_static("_join", join, WithoutGil())
@@ -106,6 +117,8 @@ void addBackend(py::module_& module) {
       .def("_set_default_timeout", &Backend::setTimeout, "timeout"_a)
       .def("_add_ephemeral_timeout", &Backend::addEphemeralTimeout, "timeout"_a)
       .def("_comm_ptr", commPtr, WithoutGil())
+      .def("_allocate_peer_memory", allocatePeerMemory, WithoutGil())
+      .def("_hardware", hardware, WithoutGil())
       .def("_register_memory", registerMemory, WithoutGil())
       .def("_deregister_memory", deregisterMemory, WithoutGil())
       .def("_describe", [](Backend& self) { return std::string(self.group().describe()); });

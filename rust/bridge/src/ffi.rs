@@ -4,6 +4,7 @@
 #![allow(clippy::missing_safety_doc, clippy::undocumented_unsafe_blocks)]
 
 use crate::group::{Group, algorithm_code, check_options, dtype_code, join, operation_name};
+use crate::memory::Region;
 use crate::work::Work;
 
 pub use bridge::*;
@@ -157,6 +158,9 @@ mod bridge {
         fn describe(&self) -> String;
         /// Negative if the group has used none.
         fn gpu(&self) -> i32;
+        fn prepare_gpu(&self, device: i32) -> Result<()>;
+        fn allocate_peer_memory(&self, device: i32, bytes: usize) -> Result<Box<Region>>;
+        fn gpu_hardware(&self, device: i32) -> Result<String>;
         fn connect_gpu(&self, device: i32) -> Result<usize>;
         fn gpu_stream(&self, device: i32) -> Result<usize>;
         fn before_gpu_release(&self, hook: UniquePtr<Callback>);
@@ -190,6 +194,11 @@ mod bridge {
         fn timeout_ms(&self) -> i64;
         fn sequence_number(&self) -> u64;
         fn on_finish(&self, callback: UniquePtr<Callback>);
+    }
+
+    extern "Rust" {
+        type Region;
+        fn addr(&self) -> usize;
     }
 
     impl Box<Work> {}

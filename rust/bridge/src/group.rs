@@ -2,6 +2,7 @@
 
 use crate::failure::{Failure, category, guarded};
 use crate::ffi::{self, Callback, Category, Descriptor, Scratch, Side, Span};
+use crate::memory::Region;
 use crate::work::Work;
 use cxx::UniquePtr;
 use rsccl_engine::{
@@ -188,6 +189,18 @@ impl Group {
 
     pub fn gpu(&self) -> i32 {
         self.0.gpu().unwrap_or(-1)
+    }
+
+    pub fn prepare_gpu(&self, device: i32) -> Result<(), Failure> {
+        guarded(|| self.0.prepare_gpu(device))
+    }
+
+    pub fn allocate_peer_memory(&self, device: i32, bytes: usize) -> Result<Box<Region>, Failure> {
+        guarded(|| Ok(Box::new(Region(self.0.allocate_peer_memory(device, bytes)?))))
+    }
+
+    pub fn gpu_hardware(&self, device: i32) -> Result<String, Failure> {
+        guarded(|| self.0.gpu_hardware(device))
     }
 
     pub fn connect_gpu(&self, device: i32) -> Result<usize, Failure> {

@@ -27,6 +27,18 @@ fn hint_master(host: &str) {
 }
 
 #[pyfunction]
+fn tuning_file() -> Option<std::path::PathBuf> {
+    rsccl_engine::tuning_file()
+}
+
+/// Compiles every kernel for a compute capability, which needs no GPU, and counts the modules.
+#[pyfunction]
+fn compile_kernels(py: Python<'_>, capability: i32, ranks: usize) -> PyResult<usize> {
+    py.detach(|| rsccl_engine::compile_kernels(capability, ranks))
+        .map_err(|error| pyo3::exceptions::PyRuntimeError::new_err(error.message))
+}
+
+#[pyfunction]
 fn prepare_exit(py: Python<'_>) {
     py.detach(rsccl_engine::prepare_exit);
 }
@@ -40,6 +52,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(hint_master, module)?)?;
     module.add_function(wrap_pyfunction!(prepare_exit, module)?)?;
     module.add_function(wrap_pyfunction!(memory::allocator_functions, module)?)?;
+    module.add_function(wrap_pyfunction!(tuning_file, module)?)?;
+    module.add_function(wrap_pyfunction!(compile_kernels, module)?)?;
     diagnostics::add_to(module)?;
     ffi::add_classes(module.as_ptr() as usize)
         .map_err(|error| pyo3::exceptions::PyImportError::new_err(error.to_string()))

@@ -1,4 +1,12 @@
-//! NCCL's allocator, in the form that torch's pluggable allocators take.
+//! Peer memory, and NCCL's allocator in the form that torch's pluggable allocators take.
+
+pub struct Region(pub std::sync::Arc<rsccl_engine::Region>);
+
+impl Region {
+    pub fn addr(&self) -> usize {
+        self.0.addr()
+    }
+}
 
 extern "C" fn allocate(bytes: usize, device: i32, _stream: usize) -> usize {
     // Torch turns a null pointer into its own out-of-memory error.

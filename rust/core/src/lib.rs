@@ -13,6 +13,7 @@ pub mod schedule;
 mod signature;
 mod store;
 mod symptom;
+mod tuning;
 mod validate;
 pub mod watch;
 
@@ -25,3 +26,4 @@ pub use roster::Roster;
 pub use signature::Signature;
 pub use store::Store;
 pub use symptom::{Lane, Supervisor, Symptom};
+pub use tuning::{Rule, TUNING_VERSION, Table, Tuning};

@@ -6,7 +6,7 @@ use crate::settings::{GpuPolicy, default_algorithm};
 use crate::timeouts::{LONGEST, Timeouts};
 use rsccl_control::{Joining, Member};
 use rsccl_core::{Algorithm, Error, ErrorKind, Lane, Op, Rank, Result, Store, Supervisor, Symptom};
-use rsccl_gpu::{Journal, NcclConfig};
+use rsccl_gpu::{Journal, NcclConfig, Region};
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
@@ -212,6 +212,24 @@ impl Group {
     /// The GPU that the group first used.
     pub fn gpu(&self) -> Option<i32> {
         self.state.process.is_current().then(|| self.state.gpu.device()).flatten()
+    }
+
+    /// Connects the ranks' GPUs now and not in the first call. All ranks call it.
+    pub fn prepare_gpu(&self, device: i32) -> Result<()> {
+        self.state.check_usable()?;
+        self.state.gpu.prepare(device, self.timeout(), &interrupted)
+    }
+
+    /// Allocates GPU memory that all-reduces use without staging. All ranks call it alike.
+    pub fn allocate_peer_memory(&self, device: i32, bytes: usize) -> Result<Arc<Region>> {
+        self.state.check_usable()?;
+        self.state.gpu.allocate(device, bytes, self.timeout(), &interrupted)
+    }
+
+    /// The hardware that a tuning table for this group is tied to. All ranks call it.
+    pub fn gpu_hardware(&self, device: i32) -> Result<String> {
+        self.state.check_usable()?;
+        self.state.gpu.hardware(device, self.timeout(), &interrupted)
     }
 
     /// The `ncclComm_t` for `device`. All ranks call this together if there is none yet.

@@ -20,7 +20,9 @@ pub use rsccl_core::{
     Algorithm, Buffer, DType, Done, Error, ErrorKind, Factor, Kind, Op, Outcome, Parts, Rank,
     ReduceOp, Result, Store,
 };
-pub use rsccl_gpu::{NcclConfig, Stream, allocate, compile_kernels, free, nccl_version};
+pub use rsccl_gpu::{
+    NcclConfig, Region, Stream, allocate, compile_kernels, free, nccl_version, tuning_file,
+};
 pub use rsccl_net::hint_master;
 pub use settings::log_level;
 pub use submit::{Call, Place};

@@ -53,6 +53,9 @@ impl Group {
         for op in ops.iter_mut() {
             op.validate(rank, size)?;
             state.choose_algorithm(op, size, call.place != Place::Host)?;
+            if op.kind == Kind::AllReduce && call.place != Place::Host {
+                op.placement = state.gpu.placement(op);
+            }
             if op.clobbers_input(rank, size) {
                 // SAFETY: the caller vouches for the input and the scratch space.
                 unsafe { state.copy_input(op, call) }?;
@@ -179,6 +182,7 @@ impl State {
     /// Points `op` at a copy of its input.
     #[cold]
     unsafe fn copy_input(&self, op: &mut Op, call: &Call) -> Result<()> {
+        op.placement = 0;
         let mut to = (call.scratch)(op.input.count() * op.dtype.size())?;
         let parts = match &mut op.input {
             Parts::Whole(buffer) => std::slice::from_mut(buffer),

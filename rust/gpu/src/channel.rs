@@ -3,14 +3,15 @@
 use crate::device::{Device, Pooled};
 use crate::flights::{Flight, Flights, Owner, Receipts};
 use crate::launch::{Launcher, Seat};
+use crate::peer::{Arena, Mailboxes, Neighbours};
 use crate::platform::{Comm, Event, Stream};
 use crate::replay::Replays;
 use crate::transport::Shared;
 use crate::work::{Leg, Work};
 use parking_lot::{Mutex, RwLock};
 use rsccl_core::{Error, ErrorKind, Op, Rank, Result, Signature, Symptom};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::*};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 /// A call on its way to one channel.
@@ -19,7 +20,7 @@ pub struct Request<'a> {
     pub scratch: usize,
     /// The caller's stream, whose work so far comes first.
     pub caller: Stream,
-    pub captured: bool,
+    pub capture: Option<u64>,
     pub timeout: Duration,
     pub receipts: Receipts,
 }
@@ -32,9 +33,16 @@ pub struct Deferred {
     leg: usize,
 }
 
+/// What carries a channel's bytes.
+#[derive(Clone)]
+pub enum Link {
+    Nccl(Comm),
+    Mailboxes(Arc<Mailboxes>),
+}
+
 pub enum Line {
     Connecting(Vec<Deferred>),
-    Open(Comm),
+    Open(Link),
     Closed,
 }
 
@@ -46,8 +54,17 @@ pub struct Channel {
     pub stream: Pooled<Stream>,
     /// Held during every call that needs the communicator to itself.
     pub line: Mutex<Line>,
-    /// The communicator until it is freed, for the calls that may run beside another.
-    pub comm: RwLock<Option<Comm>>,
+    /// The link until it is freed, for the calls that may run beside another.
+    pub link: RwLock<Option<Link>>,
+    /// Where the channel's ranks meet in the store.
+    pub key: String,
+    /// Known once connected, if the ranks are few and on one host.
+    pub neighbours: OnceLock<Neighbours>,
+    /// Made when a call first needs it. All ranks have the same error, if any.
+    pub arena: RwLock<Option<Result<Arc<Arena>>>>,
+    /// The stream and capture of the last call that used peer memory, and its end.
+    last_peer_use: Mutex<Option<(Stream, Option<u64>)>>,
+    peer_use_ended: Pooled<Event>,
     pub flights: Flights,
     pub replays: Replays,
     inputs_ready: Pooled<Event>,
@@ -55,17 +72,27 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(group: Arc<Shared>, device: &'static Device, peer: Option<Rank>) -> Result<Self> {
+    pub fn new(
+        group: Arc<Shared>,
+        device: &'static Device,
+        peer: Option<Rank>,
+        key: String,
+    ) -> Result<Self> {
         let (rank, size) = match peer {
             None => (group.rank, group.size),
             Some(peer) => (usize::from(group.rank > peer), 1 + usize::from(group.rank != peer)),
         };
         Ok(Self {
-            seat: Seat { device, rank, size },
+            seat: Seat { device, rank, size, in_rank_order: group.config.deterministic },
             peer,
             stream: device.stream(group.config.high_priority_stream)?,
             line: Mutex::new(Line::Connecting(Vec::new())),
-            comm: RwLock::default(),
+            link: RwLock::default(),
+            key,
+            neighbours: OnceLock::new(),
+            arena: RwLock::default(),
+            last_peer_use: Mutex::default(),
+            peer_use_ended: device.event(false)?,
             flights: Flights::default(),
             replays: Replays::new(device)?,
             inputs_ready: device.event(false)?,
@@ -102,8 +129,8 @@ impl Channel {
         let flight = Flight { end, stream, owner, call, timeout, receipts };
 
         let mut line = self.line.lock();
-        let comm = match (&mut *line, work) {
-            (Line::Open(comm), _) => *comm,
+        let link = match (&mut *line, work) {
+            (Line::Open(link), _) => &*link,
             (Line::Connecting(backlog), Some((work, leg))) => {
                 let inputs_ready = device.event(false)?;
                 device.cuda.record(inputs_ready.get(), request.caller)?;
@@ -118,34 +145,75 @@ impl Channel {
             device.cuda.record(self.inputs_ready.get(), request.caller)?;
             device.cuda.wait(stream, self.inputs_ready.get())?;
         }
-        let launcher = Launcher { seat: self.seat, comm, stream };
-        let launch = || launcher.launch(request.ops, request.scratch);
-        if request.captured {
+        let mut launcher = self.launcher(link, stream);
+        let launch = |launcher: &Launcher| {
+            self.launch_in_turn(launcher, request.ops, request.scratch, request.capture)
+        };
+        if request.capture.is_some() {
             flight.receipts.iter().for_each(|receipt| self.group.journal.end(*receipt));
+            let number = self.replays.enrol(stream, (call, timeout))?;
             return self.between_events(stream, end, leg, || {
-                self.replays.capture(stream, (call, timeout), launch)
+                if request.ops.iter().all(|op| op.algorithm.uses_peer_memory()) {
+                    launcher.replay_number = number;
+                    return launch(&launcher);
+                }
+                self.replays.bracket(stream, number, || launch(&launcher))
             });
         }
         self.flights.add(flight);
-        self.between_events(stream, end, leg, launch)?;
+        self.between_events(stream, end, leg, || launch(&launcher))?;
         self.flights.note_launch();
         Ok(())
     }
 
-    /// Starts to use `comm`, with the calls that waited for it. Gives it back if it came too late.
-    pub fn open(&self, comm: Comm) -> Result<Option<Comm>> {
+    #[inline]
+    fn launcher<'a>(&'a self, link: &'a Link, stream: Stream) -> Launcher<'a> {
+        Launcher { seat: self.seat, channel: self, link, stream, replay_number: 0 }
+    }
+
+    /// NCCL orders its own calls across streams. Those that use peer memory are ordered here.
+    #[inline]
+    fn launch_in_turn(
+        &self,
+        launcher: &Launcher,
+        ops: &[Op],
+        scratch: usize,
+        capture: Option<u64>,
+    ) -> Result<()> {
+        if matches!(launcher.link, Link::Nccl(_))
+            && !ops.iter().any(|op| op.algorithm.uses_peer_memory())
+        {
+            return launcher.launch(ops, scratch);
+        }
+        let (cuda, stream) = (self.seat.device.cuda, launcher.stream);
+        let last = self.last_peer_use.lock().replace((stream, capture));
+        if last.is_some_and(|last| last.0 != stream && last.1 == capture) {
+            cuda.wait(stream, self.peer_use_ended.get())?;
+        }
+        launcher.launch(ops, scratch)?;
+        cuda.record(self.peer_use_ended.get(), stream)
+    }
+
+    pub fn arena(&self) -> Result<Arc<Arena>> {
+        self.arena.read().clone().unwrap_or_else(|| Err(self.closed()))
+    }
+
+    /// Starts to use `link`, with the calls that waited for it. Gives it back if it came too late.
+    pub fn open(&self, link: Link) -> Result<Option<Link>> {
         let mut line = self.line.lock();
         let Line::Connecting(backlog) = &mut *line else {
-            return Ok(self.comm.write().take());
+            return Ok(self.link.write().take());
         };
         let backlog = std::mem::take(backlog);
-        *line = Line::Open(comm);
+        *line = Line::Open(link.clone());
         let stream = self.stream.get();
-        let launcher = Launcher { seat: self.seat, comm, stream };
+        let launcher = self.launcher(&link, stream);
         for Deferred { ops, inputs_ready, work, leg } in backlog {
             let leg = &work.legs[leg];
             self.seat.device.cuda.wait(stream, inputs_ready.get())?;
-            self.between_events(stream, leg.end.get(), Some(leg), || launcher.launch(&ops, 0))?;
+            self.between_events(stream, leg.end.get(), Some(leg), || {
+                self.launch_in_turn(&launcher, &ops, 0, None)
+            })?;
             self.flights.note_launch();
         }
         Ok(None)
@@ -177,12 +245,15 @@ impl Channel {
     pub fn with_comm<T>(&self, use_comm: impl FnOnce(Comm) -> Result<T>) -> Result<T> {
         let _entered = self.seat.device.enter()?;
         match *self.line.lock() {
-            Line::Open(comm) => use_comm(comm),
+            Line::Open(Link::Nccl(comm)) => use_comm(comm),
+            Line::Open(Link::Mailboxes(_)) => Err(Error::unsupported(
+                "the group has no NCCL communicator, because NCCL refuses ranks that share a GPU",
+            )),
             _ => Err(self.closed()),
         }
     }
 
-    fn closed(&self) -> Error {
+    pub fn closed(&self) -> Error {
         let destroyed = || Error::new(ErrorKind::Aborted, "the group was destroyed");
         self.group.failure.get().cloned().unwrap_or_else(destroyed)
     }
@@ -223,7 +294,10 @@ impl Channel {
             return Some(Symptom::Known(error));
         }
         // An idle communicator's errors come from peers that left, and harm nothing.
-        let nccl_error = || self.comm.read().and_then(|comm| device.nccl.async_error(comm));
+        let nccl_error = || match *self.link.read() {
+            Some(Link::Nccl(comm)) => device.nccl.async_error(comm),
+            _ => None,
+        };
         (self.is_busy().then(nccl_error).flatten())
             .or_else(|| self.flights.overdue(now))
             .or_else(|| self.replays.overdue(now))

@@ -1,19 +1,18 @@
-//! Makes a channel's communicator. NCCL blocks until every rank has come, with no way to give up,
-//! so this runs on a thread of its own that callers can stop waiting for.
+//! Makes a channel's link. NCCL blocks until every rank has come, with no way to give up, so this
+//! runs on a thread of its own that callers can stop waiting for.
 
-use crate::channel::{Channel, Line};
-use crate::platform::Step;
-use rsccl_core::{Error, Result};
+use crate::channel::{Channel, Line, Link};
+use crate::exchange::Exchange;
+use crate::peer::{Mailboxes, Neighbours};
+use crate::platform::{Comm, Step};
+use rsccl_core::{Error, MOST_PEERS, Result};
 use rsccl_nccl_sys::UniqueId;
 use std::sync::Arc;
-use std::time::Duration;
 
-const LONGEST_STORE_POLL: Duration = Duration::from_millis(50);
-
-/// Connects `channel` to those that its peers made under the same `key`.
-pub fn spawn(channel: Arc<Channel>, key: String) -> Result<()> {
+/// Connects `channel` to those that its peers made under the same key.
+pub fn spawn(channel: Arc<Channel>) -> Result<()> {
     let run = move || {
-        if let Err(error) = connect(&channel, &key)
+        if let Err(error) = connect(&channel)
             && !is_closed(&channel)
         {
             channel.group.report(error);
@@ -27,47 +26,49 @@ fn is_closed(channel: &Channel) -> bool {
     channel.group.failure.get().is_some() || matches!(*channel.line.lock(), Line::Closed)
 }
 
-fn connect(channel: &Channel, key: &str) -> Result<()> {
+fn connect(channel: &Channel) -> Result<()> {
     let (seat, group) = (channel.seat, &channel.group);
-    let nccl = seat.device.nccl;
     let _entered = seat.device.enter_in_background()?;
-    let Some(id) = share_id(channel, key)? else { return Ok(()) };
-    let comm = nccl.connect(id, seat.rank, seat.size, &group.config.nccl)?;
-    *channel.comm.write() = Some(comm);
+    let keep_waiting = &|| if is_closed(channel) { Err(channel.closed()) } else { Ok(()) };
+    let exchange = Exchange { seat, store: &*group.store, key: channel.key.clone(), keep_waiting };
 
-    let mut warmed = Ok(());
-    if channel.peer.is_some() && seat.size == 2 {
-        // NCCL connects each direction on first use, and blocks until the peer does the same.
-        let (from, peer) = (seat.device.spare_word()?, 1 - seat.rank);
-        let steps =
-            [Step::Send { from, bytes: 1, peer }, Step::Recv { to: from + 1, bytes: 1, peer }];
-        warmed = nccl.launch(comm, channel.stream.get(), &steps);
+    let is_local = |rank: usize| group.hosts[rank] == group.hosts[group.rank];
+    let on_one_host = channel.peer.map_or_else(|| (0..group.size).all(is_local), is_local);
+    if on_one_host && seat.size <= MOST_PEERS {
+        let neighbours = Neighbours::meet(&exchange, channel.peer.is_none())?;
+        if channel.neighbours.get_or_init(|| neighbours).need_mailboxes {
+            let link = Link::Mailboxes(Mailboxes::share(&exchange, channel.peer.is_some())?.into());
+            *channel.link.write() = Some(link.clone());
+            return channel.open(link).map(drop);
+        }
     }
-    if let Err(error) = warmed {
-        channel.comm.write().take();
+
+    let nccl = seat.device.nccl;
+    let comm = nccl.connect(share_id(&exchange)?, seat.rank, seat.size, &group.config.nccl)?;
+    *channel.link.write() = Some(Link::Nccl(comm));
+    if let Err(error) = warm_up(channel, comm) {
+        channel.link.write().take();
         return nccl.abort(comm).and(Err(error));
     }
-    channel.open(comm)?.map_or(Ok(()), |unwanted| nccl.abort(unwanted))
+    channel.open(Link::Nccl(comm))?.map_or(Ok(()), |_unwanted| nccl.abort(comm))
 }
 
-/// The communicator's unique id, or `None` if the channel closed first.
-fn share_id(channel: &Channel, key: &str) -> Result<Option<UniqueId>> {
-    let store = &channel.group.store;
-    if channel.seat.rank == 0 {
-        let id = channel.seat.device.nccl.unique_id()?;
-        if channel.seat.size > 1 {
-            store.set(key, &id.0)?;
-        }
-        return Ok(Some(id));
+fn share_id(exchange: &Exchange) -> Result<UniqueId> {
+    if exchange.seat.rank == 0 {
+        let id = exchange.seat.device.nccl.unique_id()?;
+        return exchange.publish("id", &id.0.to_vec()).map(|()| id);
     }
-    let mut pause = Duration::from_millis(1);
-    while !is_closed(channel) {
-        if let Some(bytes) = store.get(key)? {
-            let malformed = |_| Error::system("reading NCCL's id", "it has the wrong length");
-            return bytes.try_into().map(|id| Some(UniqueId(id))).map_err(malformed);
-        }
-        std::thread::sleep(pause);
-        pause = (pause * 2).min(LONGEST_STORE_POLL);
+    let malformed = |_| Error::system("reading NCCL's id", "it has the wrong length");
+    exchange.fetch::<Vec<u8>>("id", 0)?.try_into().map(UniqueId).map_err(malformed)
+}
+
+/// NCCL connects each direction of a pair on first use, and blocks until the peer does the same.
+fn warm_up(channel: &Channel, comm: Comm) -> Result<()> {
+    let seat = channel.seat;
+    if channel.peer.is_none() || seat.size == 1 {
+        return Ok(());
     }
-    Ok(None)
+    let (from, peer) = (seat.device.spare_word()?, 1 - seat.rank);
+    let steps = [Step::Send { from, bytes: 1, peer }, Step::Recv { to: from + 1, bytes: 1, peer }];
+    seat.device.nccl.launch(comm, channel.stream.get(), &steps)
 }

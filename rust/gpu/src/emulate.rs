@@ -1,36 +1,51 @@
-//! Reductions that NCCL lacks. Each rank owns a part of the result: NCCL brings it every rank's
+//! Reductions that NCCL lacks, or must not reorder.
+//!
+//! Each rank owns a part of the result: NCCL brings it every rank's
 //! share of that part, a piece at a time, and a kernel reduces them.
 
-use crate::kernels::{Kernel, Module, Source};
+use crate::kernels::{Kernel, KernelFactor, Module, Source};
 use crate::launch::{Launcher, Seat, Steps};
 use crate::platform::Step;
-use rsccl_core::{Buffer, DType, Error, Factor, Kind, Op, Parts, Rank, ReduceOp, Result};
+use rsccl_core::{Buffer, Kind, Op, Parts, Rank, ReduceOp, Result};
+use std::ffi::CStr;
 
 /// The most scratch space that pieces take, whatever the size of the tensor.
 const PIECES_BYTES: usize = 32 << 20;
 
-/// The arguments of `kernels/reduce.cu`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// As in `kernels/reduce.cu`.
 #[repr(C)]
 struct Reduction {
-    /// `ranks` runs of `count` elements, end to end.
     inputs: usize,
+    stride: usize,
     output: usize,
-    /// One `f32` per rank, read only by PREMUL_SUM.
     factors: usize,
     count: usize,
     ranks: u32,
-    dtype: DType,
     reduce: ReduceOp,
+}
+
+#[repr(C)]
+struct FactorStore {
+    factor: KernelFactor,
+    to: usize,
+}
+
+/// Pieces lie a multiple of this many elements apart, so that each is aligned for wide loads.
+const STRIDE_STEP: usize = 16;
+
+fn kernel(op: &Op, entry: &'static CStr, count: usize) -> Kernel {
+    let (module, threads) =
+        (Module { source: Source::Reduce, dtype: op.dtype, ranks: 0 }, count.min(256));
+    Kernel { module, entry, blocks: count.div_ceil(1024).min(4096), threads }
 }
 
 fn piece_count(op: &Op, size: usize) -> usize {
     (PIECES_BYTES / size / op.dtype.size()).max(1)
 }
 
-/// The room for one `f32` factor per rank, ahead of the pieces.
+/// The room for one `f64` factor per rank, ahead of the pieces.
 fn factors_bytes(size: usize) -> usize {
-    (size * 4).next_multiple_of(16)
+    (size * 8).next_multiple_of(16)
 }
 
 /// The part of `side` that `owner` reduces.
@@ -54,13 +69,16 @@ fn window(op: &Op, buffer: Buffer, start: usize, count: usize) -> Buffer {
 
 pub fn scratch_bytes(op: &Op, seat: &Seat) -> usize {
     let count = share(op, &op.input, seat.rank, seat.size).count.min(piece_count(op, seat.size));
-    factors_bytes(seat.size) + seat.size * count * op.dtype.size()
+    factors_bytes(seat.size) + seat.size * count.next_multiple_of(STRIDE_STEP) * op.dtype.size()
 }
 
 pub fn reduce(launcher: &Launcher, op: &Op, scratch: usize) -> Result<()> {
     let Seat { rank, size, .. } = launcher.seat;
     if op.reduce == ReduceOp::PreMulSum {
-        gather_factors(launcher, op.factor, scratch)?;
+        let from = scratch + rank * 8;
+        let job = FactorStore { factor: op.factor.into(), to: from };
+        launcher.run_kernel(kernel(op, c"store_factor", 1), &job)?;
+        launcher.run(&[Step::AllGather { from, to: scratch, bytes: 8 }])?;
     }
     let inputs = scratch + factors_bytes(size);
     let result = match op.kind {
@@ -71,18 +89,16 @@ pub fn reduce(launcher: &Launcher, op: &Op, scratch: usize) -> Result<()> {
     let longest = (0..size).map(|owner| share(op, &op.input, owner, size).count).max().unwrap_or(0);
     for start in (0..longest).step_by(piece) {
         let Buffer { addr: output, count } = window(op, result, start, piece);
-        let mut steps = Steps::new();
+        let (mut steps, stride) = (Steps::new(), count.next_multiple_of(STRIDE_STEP));
         launcher.plan_exchange(op.dtype, &mut steps, |peer| {
-            let incoming = Buffer { addr: inputs + peer * count * op.dtype.size(), count };
+            let incoming = Buffer { addr: inputs + peer * stride * op.dtype.size(), count };
             (window(op, share(op, &op.input, peer, size), start, piece), incoming)
         })?;
         launcher.run(&steps)?;
         if count > 0 {
-            let (ranks, dtype, reduce) = (size as u32, op.dtype, op.reduce);
-            let job = Reduction { inputs, output, factors: scratch, count, ranks, dtype, reduce };
-            let module = Module { source: Source::Reduce, dtype, ranks: 0 };
-            let blocks = count.div_ceil(256).min(4096);
-            launcher.run_kernel(Kernel { module, entry: c"reduce", blocks, threads: 256 }, &job)?;
+            let (ranks, reduce) = (size as u32, op.reduce);
+            let job = Reduction { inputs, stride, output, factors: scratch, count, ranks, reduce };
+            launcher.run_kernel(kernel(op, c"reduce", count), &job)?;
         }
     }
     if op.kind != Kind::AllReduce {
@@ -97,13 +113,4 @@ pub fn reduce(launcher: &Launcher, op: &Op, scratch: usize) -> Result<()> {
         &mut steps,
     )?;
     launcher.run(&steps)
-}
-
-fn gather_factors(launcher: &Launcher, factor: Factor, to: usize) -> Result<()> {
-    let Factor::Host(factor) = factor else {
-        return Err(Error::unsupported("PREMUL_SUM on 8-bit floats needs its factor on the host"));
-    };
-    let from = to + launcher.seat.rank * 4;
-    launcher.seat.device.cuda.write_word(launcher.stream, from, (factor as f32).to_bits())?;
-    launcher.run(&[Step::AllGather { from, to, bytes: 4 }])
 }

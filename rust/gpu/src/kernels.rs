@@ -1,24 +1,37 @@
 //! The GPU kernels, which are compiled on first use for the dtype and number of ranks at hand.
 
 use crate::platform::compile;
-use rsccl_core::{DType, ReduceOp, Result};
+use rsccl_core::{DType, Factor, ReduceOp, Result};
 use std::ffi::CStr;
 use std::fmt::Debug;
 
 /// A file in `kernels/`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
+    AllReduce,
+    Mailbox,
     Quantize,
     Reduce,
 }
 
 impl Source {
-    pub const ALL: &[Self] = &[Self::Quantize, Self::Reduce];
+    pub const ALL: &[Self] = &[Self::AllReduce, Self::Mailbox, Self::Quantize, Self::Reduce];
 
     fn text(self) -> &'static str {
         match self {
+            Self::AllReduce => concat!(
+                include_str!("../kernels/lanes.cuh"),
+                include_str!("../kernels/all_reduce.cu")
+            ),
+            Self::Mailbox => concat!(
+                include_str!("../kernels/arithmetic.cuh"),
+                include_str!("../kernels/mailbox.cu")
+            ),
             Self::Quantize => include_str!("../kernels/quantize.cu"),
-            Self::Reduce => include_str!("../kernels/reduce.cu"),
+            Self::Reduce => concat!(
+                include_str!("../kernels/arithmetic.cuh"),
+                include_str!("../kernels/reduce.cu")
+            ),
         }
     }
 }
@@ -38,6 +51,23 @@ pub struct Kernel {
     pub entry: &'static CStr,
     pub blocks: usize,
     pub threads: usize,
+}
+
+/// As `Factor` in `kernels/arithmetic.cuh`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct KernelFactor {
+    on_host: f64,
+    on_device: usize,
+}
+
+impl From<Factor> for KernelFactor {
+    fn from(factor: Factor) -> Self {
+        match factor {
+            Factor::Host(on_host) => Self { on_host, on_device: 0 },
+            Factor::Device(on_device) => Self { on_host: 0.0, on_device },
+        }
+    }
 }
 
 impl Module {
@@ -64,8 +94,15 @@ fn enumeration(name: &str, variants: &[impl Debug]) -> String {
 /// Compiles every source for each type that it is used with, and returns how many modules that is.
 pub fn compile_all(capability: i32, ranks: usize) -> Result<usize> {
     let floats = [DType::F32, DType::F16, DType::BF16];
-    let modules = Source::ALL
-        .iter()
-        .flat_map(|&source| floats.iter().map(move |&dtype| Module { source, dtype, ranks }));
+    let is_used = |source: Source, dtype: DType| match source {
+        Source::Mailbox | Source::Reduce => {
+            dtype.real_part().is_none() && dtype.supports(ReduceOp::Sum)
+        }
+        _ => floats.contains(&dtype),
+    };
+    let modules = Source::ALL.iter().flat_map(|&source| {
+        let dtypes = DType::ALL.iter().filter(move |dtype| is_used(source, **dtype));
+        dtypes.map(move |&dtype| Module { source, dtype, ranks })
+    });
     modules.map(|module| module.compile(capability).map(|_| 1)).sum()
 }

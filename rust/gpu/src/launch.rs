@@ -3,13 +3,13 @@
 //! Which calls are made depends only on what all ranks share. Where this rank's parts lie in memory
 //! decides only whether they pass through scratch space.
 
+use crate::channel::{Channel, Link};
 use crate::device::Device;
 use crate::emulate;
 use crate::kernels::Kernel;
-use crate::platform::{Combine, Comm, Step, Stream};
+use crate::platform::{Combine, Step, Stream, nccl_reduction};
 use crate::quantize;
-use rsccl_core::{Buffer, DType, Kind, Op, Parts, Rank, ReduceOp, Result};
-use rsccl_nccl_sys::{DataType, RedOp};
+use rsccl_core::{Buffer, DType, Kind, Op, Parts, Rank, Result};
 use smallvec::SmallVec;
 
 /// Each operation's scratch space starts on a boundary that suits NCCL's widest loads.
@@ -23,20 +23,26 @@ pub struct Seat {
     pub device: &'static Device,
     pub rank: Rank,
     pub size: usize,
+    /// Reductions must add in rank order, which NCCL does not.
+    pub in_rank_order: bool,
 }
 
 /// Where calls are enqueued.
 #[derive(Clone, Copy)]
-pub struct Launcher {
+pub struct Launcher<'a> {
     pub seat: Seat,
-    pub comm: Comm,
+    pub channel: &'a Channel,
+    pub link: &'a Link,
     pub stream: Stream,
+    /// What a captured kernel shows the watchdog while it waits, or zero.
+    pub replay_number: u32,
 }
 
 enum Route {
     Moves,
     Reduces(Combine),
     Emulated,
+    OwnKernel,
     Quantized,
 }
 
@@ -61,40 +67,20 @@ impl Seat {
 
     #[inline]
     fn route(&self, op: &Op) -> Route {
-        use ReduceOp::*;
+        let Op { dtype, reduce, factor, .. } = *op;
         if !op.kind.reduces() {
-            return Route::Moves;
+            Route::Moves
+        } else if op.algorithm.uses_peer_memory() {
+            Route::OwnKernel
+        } else if op.algorithm.is_quantized() {
+            Route::Quantized
+        } else if self.in_rank_order
+            || nccl_reduction(dtype, reduce, self.device.cuda.reduces_fp8()).is_none()
+        {
+            Route::Emulated
+        } else {
+            Route::Reduces(Combine { dtype, reduce, factor })
         }
-        if op.algorithm.is_quantized() {
-            return Route::Quantized;
-        }
-        let has_fp8 = || op.reduce != PreMulSum && self.device.cuda.reduces_fp8();
-        let dtype = match op.dtype {
-            DType::F32 => DataType::F32,
-            DType::BF16 => DataType::BF16,
-            DType::F16 => DataType::F16,
-            DType::F64 => DataType::F64,
-            DType::Bool | DType::U8 => DataType::U8,
-            DType::I8 => DataType::I8,
-            DType::U32 => DataType::U32,
-            DType::I32 => DataType::I32,
-            DType::U64 => DataType::U64,
-            DType::I64 => DataType::I64,
-            DType::F8E4M3 if has_fp8() => DataType::F8E4M3,
-            DType::F8E5M2 if has_fp8() => DataType::F8E5M2,
-            _ => return Route::Emulated,
-        };
-        let built_in = match (op.dtype, op.reduce) {
-            (DType::Bool, Sum | BitOr) | (_, Max) => RedOp::MAX,
-            (DType::Bool, Product | BitAnd) | (_, Min) => RedOp::MIN,
-            // NCCL sums in the element type before it divides, which overflows at once in a byte.
-            (DType::U8 | DType::I8, Avg) | (_, BitAnd | BitOr | BitXor) => return Route::Emulated,
-            (_, Sum) => RedOp::SUM,
-            (_, Product) => RedOp::PROD,
-            (_, Avg) => RedOp::AVG,
-            (_, PreMulSum) => return Route::Reduces(Combine::PreMulSum(dtype, op.factor)),
-        };
-        Route::Reduces(Combine::BuiltIn(dtype, built_in))
     }
 }
 
@@ -109,7 +95,7 @@ fn packed_bytes(parts: &Parts, dtype: DType) -> usize {
     if scattered { parts.count() * dtype.size() } else { 0 }
 }
 
-impl Launcher {
+impl Launcher<'_> {
     /// Enqueues `ops` as one NCCL group, followed by those that NCCL cannot reduce.
     #[inline]
     pub fn launch(&self, ops: &[Op], scratch: usize) -> Result<()> {
@@ -127,13 +113,19 @@ impl Launcher {
                     self.plan_move(op, scratch, &mut steps)?;
                     later.extend(scratch.map(|scratch| (op, scratch)));
                 }
-                Route::Emulated | Route::Quantized => later.push((op, scratch.unwrap_or_default())),
+                Route::OwnKernel | Route::Emulated | Route::Quantized => {
+                    later.push((op, scratch.unwrap_or_default()))
+                }
             }
         }
         self.run(&steps)?;
         for (op, scratch) in later {
             if op.algorithm.is_quantized() {
                 quantize::reduce(self, op, scratch)?;
+                continue;
+            }
+            if op.algorithm.uses_peer_memory() {
+                self.channel.arena()?.all_reduce(self, &self.channel.group.regions, op)?;
                 continue;
             }
             if op.kind.reduces() {
@@ -150,14 +142,17 @@ impl Launcher {
 
     #[inline]
     pub fn run(&self, steps: &[Step]) -> Result<()> {
-        self.seat.device.nccl.launch(self.comm, self.stream, steps)
+        match self.link {
+            Link::Nccl(comm) => self.seat.device.nccl.launch(*comm, self.stream, steps),
+            Link::Mailboxes(mailboxes) => mailboxes.launch(self, steps),
+        }
     }
 
     pub fn run_kernel<T>(&self, kernel: Kernel, argument: &T) -> Result<()> {
         self.seat.device.cuda.run(self.stream, kernel, std::ptr::from_ref(argument).cast())
     }
 
-    fn copy(&self, from: usize, to: usize, bytes: usize) -> Result<()> {
+    pub fn copy(&self, from: usize, to: usize, bytes: usize) -> Result<()> {
         self.seat.device.cuda.copy(self.stream, from, to, bytes)
     }
 

@@ -1,6 +1,6 @@
 //! Memory that NCCL can send from and receive into without staging.
 
-use crate::channel::Channel;
+use crate::channel::{Channel, Link};
 use crate::device::Device;
 use crate::platform::Registration;
 use parking_lot::Mutex;
@@ -41,7 +41,9 @@ impl Registered {
 }
 
 pub fn register(channel: &Arc<Channel>, addr: usize, bytes: usize, symmetric: bool) -> Result<()> {
-    if REGISTERED.lock().iter().any(|entry| entry.is(addr, Some(channel))) {
+    // Mailboxes stage everything anyway.
+    let has_nccl = matches!(*channel.link.read(), Some(Link::Nccl(_)));
+    if !has_nccl || REGISTERED.lock().iter().any(|entry| entry.is(addr, Some(channel))) {
         return Ok(());
     }
     let nccl = channel.seat.device.nccl;
@@ -56,7 +58,7 @@ pub fn deregister(addr: usize, only_from: Option<&Arc<Channel>>) -> Result<()> {
     let entries: Vec<_> = REGISTERED.lock().extract_if(.., |e| e.is(addr, only_from)).collect();
     for entry in entries {
         // A communicator that is gone took its registrations with it.
-        if let Some(channel) = entry.channel.upgrade().filter(|c| c.comm.read().is_some()) {
+        if let Some(channel) = entry.channel.upgrade().filter(|c| c.link.read().is_some()) {
             let nccl = channel.seat.device.nccl;
             channel.with_comm(|comm| nccl.deregister(comm, entry.registration))?;
         }

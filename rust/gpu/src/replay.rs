@@ -2,7 +2,8 @@
 //!
 //! A captured call writes its number to a word of host memory when it starts, and zero when it ends.
 //! The watchdog marks the number that it sees. Any later write clears the mark, so a mark that
-//! survives means that one and the same replay is still running.
+//! survives means that one and the same replay is still running. rsccl's own kernels make the
+//! two writes themselves, and only when they have waited long.
 
 use crate::device::{Device, Pooled};
 use crate::platform::Stream;
@@ -36,25 +37,31 @@ impl Replays {
         Ok(Self { device, word, watch: Mutex::default(), graphs: Arc::default() })
     }
 
+    /// Notes that `stream`'s graph holds `call`, and returns the call's number.
+    pub fn enrol(&self, stream: Stream, call: (Signature, Duration)) -> Result<u32> {
+        self.device.cuda.tie_to_graph(stream, Box::new(self.graphs.clone()))?;
+        let calls = &mut self.watch.lock().calls;
+        let index = calls.iter().position(|known| *known == call).unwrap_or_else(|| {
+            calls.push(call);
+            calls.len() - 1
+        });
+        Ok(index as u32 + 1)
+    }
+
     /// Captures `launch` between the two writes.
-    pub fn capture(
+    pub fn bracket(
         &self,
         stream: Stream,
-        call: (Signature, Duration),
+        number: u32,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let index = {
-            let calls = &mut self.watch.lock().calls;
-            calls.iter().position(|known| *known == call).unwrap_or_else(|| {
-                calls.push(call);
-                calls.len() - 1
-            })
-        };
-        let (cuda, word) = (self.device.cuda, self.word.get().as_ptr() as usize);
-        cuda.tie_to_graph(stream, Box::new(self.graphs.clone()))?;
-        cuda.write_word(stream, word, index as u32 + 1)?;
+        self.device.cuda.write_word(stream, self.word_addr(), number)?;
         launch()?;
-        cuda.write_word(stream, word, 0)
+        self.device.cuda.write_word(stream, self.word_addr(), 0)
+    }
+
+    pub fn word_addr(&self) -> usize {
+        self.word.get().as_ptr() as usize
     }
 
     pub fn any_graph_lives(&self) -> bool {

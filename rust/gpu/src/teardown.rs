@@ -1,11 +1,11 @@
 //! Frees communicators. NCCL may block there, on peers, on other communicators or on CUDA graphs,
 //! so each one gets a thread, and callers wait only so long.
 
-use crate::channel::{Channel, Line};
+use crate::channel::{Channel, Line, Link};
 use crate::pace::poll_for;
-use crate::platform::Comm;
 use parking_lot::RwLock;
 use rsccl_core::Result;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -50,22 +50,38 @@ pub fn wait_for(threads: &[JoinHandle<()>], limit: Duration) {
 fn end(channel: &Channel, ending: Ending) -> Result<()> {
     let device = channel.seat.device;
     let _entered = device.enter_in_background()?;
-    let Some(comm) = seize(channel) else { return Ok(()) };
-    while ending == Ending::Destroy && channel.replays.any_graph_lives() {
+    if ending == Ending::Abort {
+        if let Ok(arena) = channel.arena() {
+            arena.abort();
+        }
+        if let Some(Link::Mailboxes(mailboxes)) = &*channel.link.read() {
+            mailboxes.abort()?;
+        }
+    }
+    let Some(link) = seize(channel) else { return Ok(()) };
+    if let (Ending::Abort, Link::Nccl(comm)) = (ending, &link) {
+        unless_exiting(|| device.nccl.abort(*comm))?;
+    }
+    while channel.replays.any_graph_lives() {
         std::thread::sleep(GRAPH_POLL);
     }
-    let exiting = EXITING.read_recursive();
-    match ending {
-        _ if *exiting => Ok(()),
-        Ending::Destroy => device.nccl.destroy(comm),
-        Ending::Abort => device.nccl.abort(comm),
-    }
+    // Freeing peer memory must not begin once the process is exiting, either.
+    let owned = ManuallyDrop::new((link, channel.arena.write().take()));
+    unless_exiting(|| match ManuallyDrop::into_inner(owned) {
+        (Link::Nccl(comm), _arena) if ending == Ending::Destroy => device.nccl.destroy(comm),
+        _ => Ok(()),
+    })
 }
 
-/// Closes the line and takes its communicator. One that is still connecting is left to its thread.
-fn seize(channel: &Channel) -> Option<Comm> {
+fn unless_exiting(free: impl FnOnce() -> Result<()>) -> Result<()> {
+    let exiting = EXITING.read_recursive();
+    if *exiting { Ok(()) } else { free() }
+}
+
+/// Closes the line and takes its link. One that is still connecting is left to its thread.
+fn seize(channel: &Channel) -> Option<Link> {
     let revoke = || {
-        if let Some(comm) = *channel.comm.read() {
+        if let Some(Link::Nccl(comm)) = *channel.link.read() {
             channel.seat.device.nccl.revoke(comm);
         }
     };
@@ -79,6 +95,6 @@ fn seize(channel: &Channel) -> Option<Comm> {
             None
         }
         Some(Line::Closed) => None,
-        Some(Line::Open(_)) | None => channel.comm.write().take(),
+        Some(Line::Open(_)) | None => channel.link.write().take(),
     }
 }

@@ -1,11 +1,11 @@
-//! A group's GPU side: finds or makes the channel for each call, and ends them all together.
+//! A group's GPU side: finds or makes the channel for each call.
 
 use crate::channel::{Channel, Request};
 use crate::device::Device;
 use crate::flights::Receipts;
-use crate::pace::{poll_for, poll_until};
+use crate::pace::poll_until;
+use crate::peer::Regions;
 use crate::platform::{NcclConfig, Stream};
-use crate::teardown::{self, Ending};
 use crate::work::{Leg, Work};
 use crate::{connect, memory};
 use parking_lot::Mutex;
@@ -15,10 +15,7 @@ use rsccl_core::{
 };
 use smallvec::{SmallVec, smallvec};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
-
-/// How long aborted kernels get to leave the GPU, and NCCL to free a communicator.
-const TEARDOWN_LIMIT: Duration = Duration::from_secs(10);
+use std::time::Duration;
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {
@@ -61,6 +58,8 @@ pub(crate) struct Shared {
     pub id: u128,
     pub rank: Rank,
     pub size: usize,
+    pub hosts: Vec<u32>,
+    pub regions: Regions,
     pub config: Config,
     pub store: Arc<dyn Store>,
     pub journal: Arc<dyn Journal>,
@@ -82,8 +81,8 @@ type OpenDevice = Box<dyn Fn(i32) -> Result<&'static Device> + Send + Sync>;
 
 /// Makes no CUDA call until it is first given a device.
 pub struct Transport {
-    group: Arc<Shared>,
-    channels: Mutex<Vec<Arc<Channel>>>,
+    pub(crate) group: Arc<Shared>,
+    pub(crate) channels: Mutex<Vec<Arc<Channel>>>,
     pub(crate) open_device: OpenDevice,
 }
 
@@ -95,7 +94,18 @@ impl Transport {
         journal: Arc<dyn Journal>,
     ) -> Self {
         let (id, rank, size) = (roster.id, roster.rank, roster.size());
-        let group = Shared { id, rank, size, config, store, journal, failure: OnceLock::new() };
+        let (hosts, regions) = (roster.hosts.clone(), Regions::default());
+        let group = Shared {
+            id,
+            rank,
+            size,
+            hosts,
+            regions,
+            config,
+            store,
+            journal,
+            failure: OnceLock::new(),
+        };
         Self {
             group: group.into(),
             channels: Mutex::default(),
@@ -133,30 +143,35 @@ impl Transport {
         Ok(work)
     }
 
-    /// Launches each share on its channel. Only the first can hold collectives.
+    /// Launches each share on its channel.
     #[inline]
     fn dispatch(&self, shares: &[(Arc<Channel>, &[Op])], call: &Call) -> Result<Option<Arc<Work>>> {
-        let (first, first_ops) = &shares[0];
-        let device = first.seat.device;
-        let scratch = match first.seat.scratch_bytes(first_ops) {
-            0 => 0,
-            bytes => (call.scratch)(bytes)?,
-        };
+        let device = shares[0].0.seat.device;
         let _entered = device.enter()?;
-        let captured = device.cuda.is_capturing(call.stream)?;
+        let capture = device.cuda.capture(call.stream)?;
         let work = match call.mode {
             Mode::Inline => None,
-            _ => Some(new_work(shares, call, captured)?),
+            _ => Some(new_work(shares, call, capture.is_some())?),
         };
         for (leg, (channel, ops)) in shares.iter().enumerate() {
             let begin = |op| self.group.journal.begin(op, call.timeout);
             let receipts: Receipts = ops.iter().map(begin).collect();
-            if channel.peer.is_none() || captured {
+            if channel.peer.is_none() || capture.is_some() {
                 self.await_connection(channel, &ops[0], call.timeout, call.interrupt)?;
             }
-            let (caller, timeout) = (call.stream, call.timeout);
-            let request = Request { ops, scratch, caller, captured, timeout, receipts };
-            let submitted = channel.submit(request, work.as_ref().map(|work| (work, leg)));
+            let chosen = self.choose(channel, ops, call)?.inspect_err(|_| {
+                receipts.iter().for_each(|receipt| self.group.journal.end(*receipt));
+            })?;
+            let ops = chosen.as_deref().unwrap_or(ops);
+            let scratch = match channel.seat.scratch_bytes(ops) {
+                0 => Ok(0),
+                bytes => (call.scratch)(bytes),
+            };
+            let submitted = scratch.and_then(|scratch| {
+                let (caller, timeout) = (call.stream, call.timeout);
+                let request = Request { ops, scratch, caller, capture, timeout, receipts };
+                channel.submit(request, work.as_ref().map(|work| (work, leg)))
+            });
             submitted.map_err(|error| self.group.report(error))?;
         }
         Ok(work)
@@ -183,12 +198,13 @@ impl Transport {
         }
         let device = (self.open_device)(device)?;
         let _entered = device.enter()?;
-        let channel = Arc::new(Channel::new(self.group.clone(), device, peer)?);
         // Ranks number their devices differently, but take them up in the same order.
         let turn = channels.iter().filter(|channel| channel.peer == peer).count();
         let Shared { id, rank, .. } = *self.group;
         let members = peer.map_or("all".into(), |p| format!("{}-{}", p.min(rank), p.max(rank)));
-        connect::spawn(channel.clone(), format!("{id:x}/nccl/{members}/{turn}"))?;
+        let key = format!("{id:x}/gpu/{members}/{turn}");
+        let channel = Arc::new(Channel::new(self.group.clone(), device, peer, key)?);
+        connect::spawn(channel.clone())?;
         channels.push(channel.clone());
         Ok(channel)
     }
@@ -209,10 +225,20 @@ impl Transport {
         self.group.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    fn connected(&self, device: i32, timeout: Duration, stop: Interrupt) -> Result<Arc<Channel>> {
+    pub(crate) fn connected(
+        &self,
+        device: i32,
+        timeout: Duration,
+        stop: Interrupt,
+    ) -> Result<Arc<Channel>> {
         let channel = self.channel(device, None)?;
         self.await_connection(&channel, &Op::barrier(), timeout, stop)?;
         Ok(channel)
+    }
+
+    /// Connects the group's collectives on `device` ahead of their first call. All ranks call it.
+    pub fn prepare(&self, device: i32, timeout: Duration, interrupt: Interrupt) -> Result<()> {
+        self.connected(device, timeout, interrupt).map(drop)
     }
 
     /// The `ncclComm_t` of the collectives on `device`. All ranks call this together if there is
@@ -258,7 +284,7 @@ impl Transport {
         self.channels.lock().first().map(|channel| channel.seat.device.ordinal)
     }
 
-    fn channels(&self) -> Vec<Arc<Channel>> {
+    pub(crate) fn channels(&self) -> Vec<Arc<Channel>> {
         self.channels.lock().clone()
     }
 
@@ -277,74 +303,6 @@ impl Transport {
                     && device.cuda.is_reached(event.get()) != Ok(false)
         })?;
         self.group.failure.get().cloned().map_or(Ok(()), Err)
-    }
-
-    /// The watchdog's look at the group. It also ends the work that nobody polls.
-    pub fn check(&self, now: Instant) -> Option<Symptom> {
-        let channels = self.channels();
-        let symptom = channels.iter().find_map(|channel| channel.check(now));
-        symptom.filter(|_| self.group.failure.get().is_none())
-    }
-
-    /// Waits for the work in flight: for as long as it takes where `patient` and a stream of the
-    /// caller's relies on it, else for `grace`. Says whether all of it finished.
-    pub fn settle(&self, grace: Duration, patient: bool, interrupt: Interrupt) -> bool {
-        let channels = self.channels();
-        let has_failed = || self.group.failure.get().is_some();
-        let all = |is_done: &dyn Fn(&Channel) -> bool| {
-            has_failed() || channels.iter().all(|c| c.retire().is_err() || is_done(c))
-        };
-        let is_idle = |channel: &Channel| channel.flights.is_empty();
-        let kept_promises = || !patient || all(&|channel| !channel.flights.any_promised());
-        poll_until(Duration::MAX, interrupt, kept_promises).is_ok()
-            && poll_for(grace, || all(&is_idle))
-            && channels.iter().all(|channel| is_idle(channel))
-    }
-
-    /// Frees the communicators of a group that has [settled](Self::settle). Those that a CUDA graph
-    /// captured go when the graph does.
-    pub fn destroy(&self) {
-        let mut threads = Vec::new();
-        for channel in std::mem::take(&mut *self.channels.lock()) {
-            let thread = teardown::spawn(&channel, Ending::Destroy);
-            threads.extend(thread.filter(|_| !channel.replays.any_graph_lives()));
-        }
-        teardown::wait_for(&threads, TEARDOWN_LIMIT);
-    }
-
-    /// Refuses calls from now on. Says whether the GPU holds unfinished work, whose results
-    /// [`Self::abort`] would leave undefined.
-    pub fn fail(&self, error: &Error) -> bool {
-        let retire = || {
-            for channel in self.channels() {
-                let entered = channel.seat.device.enter_in_background();
-                let _ = entered.and_then(|_entered| channel.retire());
-            }
-        };
-        // What has finished by now is good, unless the ranks disagreed about it.
-        if error.kind != ErrorKind::Mismatch {
-            retire();
-        }
-        self.group.failure.get_or_init(|| error.clone());
-        retire();
-        self.channels().iter().any(|channel| channel.is_busy())
-    }
-
-    /// Stops a [failed](Self::fail) group's kernels, then gives its work the error.
-    pub fn abort(&self) {
-        let channels = self.channels();
-        let spawn = |channel| teardown::spawn(channel, Ending::Abort);
-        // Nobody waits for the threads: NCCL frees only once the caller's graphs are gone.
-        drop(channels.iter().map(spawn).collect::<Vec<_>>());
-        poll_for(TEARDOWN_LIMIT, || channels.iter().all(|c| c.retire().is_err() || !c.is_busy()));
-        self.abandon();
-    }
-
-    /// Gives a [failed](Self::fail) group's work the error, whatever its kernels are doing.
-    pub fn abandon(&self) {
-        for channel in self.channels() {
-            channel.land(channel.flights.take_all());
-        }
     }
 }
 

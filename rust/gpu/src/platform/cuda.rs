@@ -1,6 +1,6 @@
 //! The real CUDA driver.
 
-use super::{Cuda, Event, Stream, missing};
+use super::{Cuda, Event, GpuInfo, Stream, missing};
 use crate::kernels::{Kernel, Module};
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
@@ -31,6 +31,7 @@ fn check(status: CUresult, function: &str) -> Result<()> {
 
 /// A device's primary context, which is also the one that torch uses.
 pub struct Driver {
+    device: i32,
     context: usize,
     capability: i32,
     modules: Mutex<HashMap<Module, usize>>,
@@ -55,7 +56,7 @@ impl Driver {
         }
         let capability = major * 10 + minor;
         let (modules, functions) = Default::default();
-        Ok(Self { context: context as usize, capability, modules, functions })
+        Ok(Self { device, context: context as usize, capability, modules, functions })
     }
 
     fn function(&self, Kernel { module, entry, .. }: Kernel) -> Result<usize> {
@@ -92,6 +93,15 @@ fn outside_capture<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
     result
 }
 
+fn capture_info(stream: Stream) -> Result<Option<(u64, sys::CUgraph)>> {
+    const NONE: sys::CUstreamCaptureStatus =
+        sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let (mut status, mut id, mut graph) = (NONE, 0, null_mut());
+    let (stream, nodes, count) = (stream.0 as _, null_mut(), null_mut());
+    call!(cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, &mut graph, nodes, count))?;
+    Ok((status != NONE).then_some((id, graph)))
+}
+
 impl Cuda for Driver {
     fn enter(&self) -> Result<bool> {
         let mut current = null_mut();
@@ -115,6 +125,30 @@ impl Cuda for Driver {
 
     fn reduces_fp8(&self) -> bool {
         self.capability >= 90
+    }
+
+    fn info(&self) -> Result<GpuInfo> {
+        /// Newer than the bindings. Older drivers refuse it, and then MPS goes unnoticed.
+        const MPS_ENABLED: u32 = 133;
+        let (mut name, mut uuid) = ([0u8; 256], sys::CUuuid { bytes: [0; 16] });
+        let (mut multiprocessors, mut under_mps) = (0, 0);
+        call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.device))?;
+        call!(cuDeviceGetUuid_v2(&mut uuid, self.device))?;
+        let attribute = Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        call!(cuDeviceGetAttribute(&mut multiprocessors, attribute, self.device))?;
+        type GetAttribute = unsafe extern "C" fn(*mut i32, u32, i32) -> i32;
+        // SAFETY: the driver is loaded, and this is the function's type with plain integers.
+        unsafe {
+            if let Ok(get) = sys::culib().get::<GetAttribute>("cuDeviceGetAttribute") {
+                get(&mut under_mps, MPS_ENABLED, self.device);
+            }
+        }
+        Ok(GpuInfo {
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+            uuid: u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8)),
+            multiprocessors: multiprocessors as usize,
+            under_mps: under_mps != 0,
+        })
     }
 
     fn create_stream(&self, high_priority: bool) -> Result<Stream> {
@@ -155,16 +189,12 @@ impl Cuda for Driver {
         Ok(elapsed)
     }
 
-    fn is_capturing(&self, stream: Stream) -> Result<bool> {
-        const NONE: sys::CUstreamCaptureStatus =
-            sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    fn capture(&self, stream: Stream) -> Result<Option<u64>> {
         // The default stream cannot capture.
         if stream.0 == 0 {
-            return Ok(false);
+            return Ok(None);
         }
-        let mut status = NONE;
-        call!(cuStreamIsCapturing(stream.0 as _, &mut status))?;
-        Ok(status != NONE)
+        Ok(capture_info(stream)?.map(|(id, _)| id))
     }
 
     fn tie_to_graph(&self, stream: Stream, token: Box<dyn Any + Send>) -> Result<()> {
@@ -172,16 +202,8 @@ impl Cuda for Driver {
             // SAFETY: this is the box leaked below, and the driver calls back once.
             drop(unsafe { Box::from_raw(token.cast::<Box<dyn Any + Send>>()) });
         }
-        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let (mut graph, mut object) = (null_mut(), null_mut());
-        call!(cuStreamGetCaptureInfo_v2(
-            stream.0 as _,
-            &mut status,
-            null_mut(),
-            &mut graph,
-            null_mut(),
-            null_mut()
-        ))?;
+        let (graph, mut object) =
+            (capture_info(stream)?.map_or(null_mut(), |info| info.1), null_mut());
         let token = Box::into_raw(Box::new(token)).cast();
         let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
         call!(cuUserObjectCreate(&mut object, token, Some(release), 1, no_sync))?;
@@ -192,7 +214,9 @@ impl Cuda for Driver {
     fn shared_words(&self) -> Result<&'static [AtomicU32]> {
         const WORDS: usize = 1024;
         let mut page = null_mut();
-        call!(cuMemHostAlloc(&mut page, WORDS * 4, sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
+        outside_capture(|| {
+            call!(cuMemHostAlloc(&mut page, WORDS * 4, sys::CU_MEMHOSTALLOC_DEVICEMAP))
+        })?;
         // SAFETY: the allocation is page-aligned, of this length, and never freed.
         unsafe {
             page.cast::<u32>().write_bytes(0, WORDS);
@@ -202,6 +226,11 @@ impl Cuda for Driver {
 
     fn write_word(&self, stream: Stream, addr: usize, value: u32) -> Result<()> {
         call!(cuStreamWriteValue32_v2(stream.0 as _, addr as _, value, 0))
+    }
+
+    fn wait_for_word(&self, stream: Stream, addr: usize, least: i32) -> Result<()> {
+        let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+        call!(cuStreamWaitValue32_v2(stream.0 as _, addr as _, least as u32, at_least))
     }
 
     fn copy(&self, stream: Stream, from: usize, to: usize, bytes: usize) -> Result<()> {
@@ -226,5 +255,40 @@ impl Cuda for Driver {
             arguments.as_mut_ptr(),
             null_mut()
         ))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<usize> {
+        // Smaller allocations share a block, which a handle would give away whole.
+        let bytes = bytes.next_multiple_of(2 << 20);
+        outside_capture(|| {
+            let (mut addr, stream) = (0, self.create_stream(true)?.0 as sys::CUstream);
+            let zeroed = call!(cuMemAlloc_v2(&mut addr, bytes))
+                .and_then(|()| call!(cuMemsetD8Async(addr, 0, bytes, stream)))
+                .and_then(|()| call!(cuStreamSynchronize(stream)));
+            zeroed.and(call!(cuStreamDestroy_v2(stream))).map(|()| addr as usize)
+        })
+    }
+
+    fn free(&self, addr: usize) -> Result<()> {
+        outside_capture(|| call!(cuMemFree_v2(addr as _)))
+    }
+
+    fn export(&self, addr: usize) -> Result<Vec<u8>> {
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        call!(cuIpcGetMemHandle(&mut handle, addr as _))?;
+        Ok(handle.reserved.map(|byte| byte as u8).into())
+    }
+
+    fn import(&self, handle: &[u8]) -> Result<usize> {
+        let bytes: [u8; 64] =
+            handle.try_into().map_err(|error| Error::system("a handle", error))?;
+        let (mut addr, handle) = (0, sys::CUipcMemHandle { reserved: bytes.map(|byte| byte as _) });
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        outside_capture(|| call!(cuIpcOpenMemHandle_v2(&mut addr, handle, flags)))?;
+        Ok(addr as usize)
+    }
+
+    fn unmap(&self, addr: usize) -> Result<()> {
+        outside_capture(|| call!(cuIpcCloseMemHandle(addr as _)))
     }
 }

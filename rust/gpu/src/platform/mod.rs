@@ -5,13 +5,14 @@ mod nccl;
 mod nvrtc;
 
 use crate::kernels::Kernel;
-use rsccl_core::{Error, Factor, Rank, Result, Symptom};
-use rsccl_nccl_sys::{DataType, RedOp, UniqueId};
+use rsccl_core::{DType, Error, Factor, Rank, ReduceOp, Result, Symptom};
+use rsccl_nccl_sys::UniqueId;
+use serde::{Deserialize, Serialize};
 use std::any::Any;
 use std::sync::atomic::AtomicU32;
 
 pub use cuda::Driver;
-pub use nccl::{Library, nccl_version};
+pub use nccl::{Library, nccl_reduction, nccl_version};
 pub use nvrtc::compile;
 
 /// A `CUstream`.
@@ -24,6 +25,14 @@ pub struct Event(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Comm(pub usize);
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuInfo {
+    pub name: String,
+    pub uuid: u128,
+    pub multiprocessors: usize,
+    pub under_mps: bool,
+}
+
 /// One GPU. Every method but the first two needs [`Cuda::enter`] on the calling thread.
 pub trait Cuda: Send + Sync {
     /// Makes the device current, and says whether [`Cuda::leave`] must undo that.
@@ -32,6 +41,7 @@ pub trait Cuda: Send + Sync {
     /// Keeps this thread's calls from breaking a graph capture on another.
     fn ignore_captures(&self);
     fn reduces_fp8(&self) -> bool;
+    fn info(&self) -> Result<GpuInfo>;
 
     fn create_stream(&self, high_priority: bool) -> Result<Stream>;
     fn create_event(&self, timed: bool) -> Result<Event>;
@@ -40,23 +50,34 @@ pub trait Cuda: Send + Sync {
     fn is_reached(&self, event: Event) -> Result<bool>;
     fn milliseconds_between(&self, start: Event, end: Event) -> Result<f32>;
 
-    fn is_capturing(&self, stream: Stream) -> Result<bool>;
+    /// The capture that `stream` is part of.
+    fn capture(&self, stream: Stream) -> Result<Option<u64>>;
     /// Drops `token` when the graph that `stream` is capturing is gone.
     fn tie_to_graph(&self, stream: Stream, token: Box<dyn Any + Send>) -> Result<()>;
 
     /// Zeroed host memory that streams can write. It is never freed.
     fn shared_words(&self) -> Result<&'static [AtomicU32]>;
     fn write_word(&self, stream: Stream, addr: usize, value: u32) -> Result<()>;
+    /// Holds `stream` until the word at `addr` is `least` or more.
+    fn wait_for_word(&self, stream: Stream, addr: usize, least: i32) -> Result<()>;
     fn copy(&self, stream: Stream, from: usize, to: usize, bytes: usize) -> Result<()>;
     /// `argument` points to the struct that the kernel takes.
     fn run(&self, stream: Stream, kernel: Kernel, argument: *const ()) -> Result<()>;
+
+    /// Zeroed memory that other processes can map.
+    fn allocate(&self, bytes: usize) -> Result<usize>;
+    fn free(&self, addr: usize) -> Result<()>;
+    fn export(&self, addr: usize) -> Result<Vec<u8>>;
+    fn import(&self, handle: &[u8]) -> Result<usize>;
+    fn unmap(&self, addr: usize) -> Result<()>;
 }
 
-/// How NCCL combines elements.
+/// How elements combine.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Combine {
-    BuiltIn(DataType, RedOp),
-    PreMulSum(DataType, Factor),
+pub struct Combine {
+    pub dtype: DType,
+    pub reduce: ReduceOp,
+    pub factor: Factor,
 }
 
 /// One NCCL call. Reductions count elements, and the rest count bytes.

@@ -2,7 +2,7 @@
 
 use super::{Combine, Comm, Nccl, NcclConfig, Registration, Step, Stream, missing};
 use half::{bf16, f16};
-use rsccl_core::{Error, ErrorKind, Factor, Rank, Result, Symptom};
+use rsccl_core::{DType, Error, ErrorKind, Factor, Rank, ReduceOp, Result, Symptom};
 use rsccl_nccl_sys::{self as sys, Api, DataType, RedOp, Status, UniqueId};
 use std::ffi::{CStr, CString, c_int};
 use std::sync::OnceLock;
@@ -48,6 +48,37 @@ impl NcclConfig {
     }
 }
 
+/// NCCL's names for a reduction, if it has that one.
+#[inline]
+pub fn nccl_reduction(dtype: DType, reduce: ReduceOp, has_fp8: bool) -> Option<(DataType, RedOp)> {
+    use ReduceOp::*;
+    let data_type = match dtype {
+        DType::F32 => DataType::F32,
+        DType::BF16 => DataType::BF16,
+        DType::F16 => DataType::F16,
+        DType::F64 => DataType::F64,
+        DType::Bool | DType::U8 => DataType::U8,
+        DType::I8 => DataType::I8,
+        DType::U32 => DataType::U32,
+        DType::I32 => DataType::I32,
+        DType::U64 => DataType::U64,
+        DType::I64 => DataType::I64,
+        DType::F8E4M3 if has_fp8 && reduce != PreMulSum => DataType::F8E4M3,
+        DType::F8E5M2 if has_fp8 && reduce != PreMulSum => DataType::F8E5M2,
+        _ => return None,
+    };
+    let op = match (dtype, reduce) {
+        (DType::Bool, Sum | BitOr) | (_, Max) => RedOp::MAX,
+        (DType::Bool, Product | BitAnd) | (_, Min) => RedOp::MIN,
+        // NCCL sums in the element type before it divides, which overflows at once in a byte.
+        (DType::U8 | DType::I8, Avg) | (_, BitAnd | BitOr | BitXor) => return None,
+        (_, Sum | PreMulSum) => RedOp::SUM,
+        (_, Product) => RedOp::PROD,
+        (_, Avg) => RedOp::AVG,
+    };
+    Some((data_type, op))
+}
+
 pub struct Library(Api);
 
 /// NCCL's version as `(major, minor, patch)`.
@@ -90,10 +121,11 @@ impl Library {
         combine: Combine,
         enqueue: impl FnOnce(DataType, RedOp) -> Result<()>,
     ) -> Result<()> {
-        let (dtype, factor) = match combine {
-            Combine::BuiltIn(dtype, op) => return enqueue(dtype, op),
-            Combine::PreMulSum(dtype, factor) => (dtype, factor),
-        };
+        let Combine { dtype, reduce, factor } = combine;
+        let (dtype, built_in) = nccl_reduction(dtype, reduce, true).expect("it was routed here");
+        if reduce != ReduceOp::PreMulSum {
+            return enqueue(dtype, built_in);
+        }
         let bits: u64;
         let (scalar, residence) = match factor {
             Factor::Device(addr) => (addr as *const _, sys::SCALAR_ON_DEVICE),

@@ -120,6 +120,34 @@ impl Cuda for Fake {
         true
     }
 
+    fn info(&self) -> Result<GpuInfo> {
+        unimplemented!("the ranks here are on different hosts")
+    }
+
+    fn wait_for_word(&self, _: Stream, _: usize, _: i32) -> Result<()> {
+        unimplemented!("the ranks here are on different hosts")
+    }
+
+    fn allocate(&self, _: usize) -> Result<usize> {
+        unimplemented!("the ranks here are on different hosts")
+    }
+
+    fn free(&self, _: usize) -> Result<()> {
+        unimplemented!("the ranks here are on different hosts")
+    }
+
+    fn export(&self, _: usize) -> Result<Vec<u8>> {
+        unimplemented!("the ranks here are on different hosts")
+    }
+
+    fn import(&self, _: &[u8]) -> Result<usize> {
+        unimplemented!("the ranks here are on different hosts")
+    }
+
+    fn unmap(&self, _: usize) -> Result<()> {
+        unimplemented!("the ranks here are on different hosts")
+    }
+
     fn create_stream(&self, _: bool) -> Result<Stream> {
         Ok(Stream(1000 + self.world().handle()))
     }
@@ -151,8 +179,8 @@ impl Cuda for Fake {
         unimplemented!("nothing here is timed")
     }
 
-    fn is_capturing(&self, _: Stream) -> Result<bool> {
-        Ok(self.world().is_capturing)
+    fn capture(&self, _: Stream) -> Result<Option<u64>> {
+        Ok(self.world().is_capturing.then_some(1))
     }
 
     fn tie_to_graph(&self, _: Stream, token: Box<dyn Any + Send>) -> Result<()> {

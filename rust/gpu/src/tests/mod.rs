@@ -68,7 +68,8 @@ impl Rig {
         let gpu: &Fake = Box::leak(Box::default());
         gpu.world().held.extend(held);
         let device = Device::new(0, gpu, gpu);
-        let roster = Roster { id: 1, secret: [0; 32], rank: 0, hosts: vec![0; 3], cards: vec![] };
+        let roster =
+            Roster { id: 1, secret: [0; 32], rank: 0, hosts: vec![0, 1, 2], cards: vec![] };
         let surroundings = Arc::<Surroundings>::default();
         let (store, journal) = (surroundings.clone(), surroundings.clone());
         let mut transport = Transport::new(&roster, Config::default(), store, journal);
