@@ -29,7 +29,12 @@ pub fn compile(name: &str, source: &str, capability: i32) -> Result<Vec<u8>> {
     let (name, source) = (text(name), text(source));
     let target = text(&format!("--gpu-architecture=sm_{capability}"));
     // Fusing would make the bits depend on how the compiler saw each loop.
-    let options = [target.as_ptr(), c"--fmad=false".as_ptr(), c"--device-int128".as_ptr()];
+    let options = [
+        target.as_ptr(),
+        c"--fmad=false".as_ptr(),
+        c"--device-int128".as_ptr(),
+        c"--device-as-default-execution-space".as_ptr(),
+    ];
 
     // SAFETY: the types are those of nvrtc.h, strings outlive the calls, and each output buffer has
     // the size that NVRTC asked for.
