@@ -5,7 +5,7 @@ import functools
 
 import pytest
 
-from harness import Pools, Ranks
+from harness import Pools, Ranks, rank
 from rsccl import _rig
 
 MPS_CLIENT = pytest.StashKey[dict]()
@@ -57,6 +57,19 @@ def ranks(mps_client):
     """`ranks(size, device, backend)` gives running ranks that other tests use too."""
     with contextlib.closing(Pools(mps_client)) as pools:
         yield pools
+
+
+@pytest.fixture
+def shared_gpu(ranks):
+    """`shared_gpu(size)` gives ranks that all use the first GPU, with no setting and no MPS."""
+
+    def start(size):
+        # The variable only keeps these ranks apart from those of CPU tests.
+        started = ranks(size, env={"ON_FIRST_GPU": "1"})
+        started.run(rank.take_first_gpu)
+        return started
+
+    return start
 
 
 @pytest.fixture

@@ -257,11 +257,12 @@ def _run(me, style, *args):
         return style(me, *args), counts
 
 
-def _compare(ranks, device, size, style, folder=None):
+def _compare(ranks, device, size, style, folder=None, ours=None):
     numbers = []
     for backend in ("nccl" if device == "cuda" else "gloo", "rsccl"):
         arguments = [folder / backend] if folder else []
-        results = ranks(size, device, backend).run(_run, style, *arguments, timeout=300)
+        chosen = ours(size) if ours and backend == "rsccl" else ranks(size, device, backend)
+        results = chosen.run(_run, style, *arguments, timeout=300)
         assert all(bool(counts) == (backend == "rsccl") for _, counts in results)
         numbers.append([number for of_rank, _ in results for number in of_rank])
     expected, actual = numbers
@@ -309,3 +310,19 @@ def _on_a_two_by_two_mesh(me):
 
 def test_on_a_two_by_two_mesh(ranks, device):
     _compare(ranks, device, 4, _on_a_two_by_two_mesh)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "style"),
+    [
+        (2, captured_ddp_step),
+        (2, pipeline_1f1b),
+        (4, ddp_with_buffers),
+        (4, fsdp2),
+        (4, tensor_parallel),
+        (4, _on_a_two_by_two_mesh),
+    ],
+)
+def test_on_a_shared_gpu(ranks, shared_gpu, size, style):
+    _compare(ranks, "cuda", size, style, ours=shared_gpu)

@@ -18,7 +18,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 BACKENDS = ("rsccl", "gloo")
 
 
-def make_step(backend: str, args: argparse.Namespace, is_silent: bool = False) -> Callable[[], float]:
+def make_step(
+    backend: str, args: argparse.Namespace, is_silent: bool = False
+) -> Callable[[], float]:
     """A step that returns its loss. A silent one does all but communicate."""
     torch.manual_seed(0)
     layers = ([nn.Linear(args.width, args.width), nn.ReLU()] for _ in range(args.layers))

@@ -11,6 +11,7 @@ COMMANDS = {
     "bench": "time collectives on several backends, side by side",
     "doctor": "check this machine and this installation",
     "trace": "explain a failed or stalled job from its ranks' dumps",
+    "tune": 'time the GPU all-reduce algorithms here, and save what "auto" should choose',
 }
 
 

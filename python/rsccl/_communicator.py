@@ -212,6 +212,15 @@ class Communicator:
         # Torch's view of another library's stream does not keep it alive.
         self._stream_owner = stream
 
+    def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A CUDA tensor that the other ranks can reach, so that all-reduce need not stage it.
+
+        All ranks call this together with the same size, and later pass the same parts of it.
+        """
+        like = torch.empty(*cast(Any, shape), dtype=dtype, device="meta")
+        memory = self._backend._allocate_peer_memory(self._device(), like.nbytes)
+        return memory.view(like.dtype).view(like.shape)
+
     def _device(self) -> int:
         used = self._backend._gpu()
         return used if used >= 0 else torch.cuda.current_device()

@@ -1,4 +1,4 @@
-"""Faults on real NCCL. Every test starts its own ranks, outside MPS."""
+"""Faults on the GPU. Every test starts its own ranks, outside MPS."""
 
 import os
 import signal
@@ -8,6 +8,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+
+from harness.rank import take_first_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -22,8 +24,19 @@ def _warm_up(me, timeout=None):
         dist.group.WORLD._get_backend(me.device)._set_default_timeout(timedelta(seconds=timeout))
 
 
-def started(launch, size=2, timeout=None, env=RAISE, **how):
-    ranks = launch(size, "cuda", env=env, **how)
+@pytest.fixture(params=["nccl", "kernel", "mailboxes"])
+def path(request):
+    """What carries the all-reduce."""
+    return request.param
+
+
+def started(launch, size=2, timeout=None, env=RAISE, path="nccl", **how):
+    if path == "mailboxes":
+        ranks = launch(size, env=env, **how)
+        ranks.run(take_first_gpu)
+    else:
+        algorithm = {"RSCCL_ALGO": "two_shot"} if path == "kernel" else {}
+        ranks = launch(size, "cuda", env={**env, **algorithm}, **how)
     ranks.run(_warm_up, timeout)
     return ranks
 
@@ -51,8 +64,8 @@ def _shrink_and_reduce(me):
     return tensor.item()
 
 
-def test_survivors_leave_a_cuda_sync_name_the_dead_rank_and_carry_on(launch):
-    ranks = started(launch, 3)
+def test_survivors_leave_a_cuda_sync_name_the_dead_rank_and_carry_on(launch, path):
+    ranks = started(launch, 3, path=path)
     ranks.start(_reduce_and_synchronize, on=[0, 1])
     time.sleep(0.5)
     os.kill(ranks.pids[2], signal.SIGKILL)
@@ -176,14 +189,14 @@ def _replay_alone(me):
     return failure(me)
 
 
-def test_a_skipped_replay_times_out(launch):
-    ranks = started(launch, timeout=2)
+def test_a_skipped_replay_times_out(launch, path):
+    ranks = started(launch, timeout=2, path=path)
     assert ranks.run(_capture) == [2, 2]
     assert "all_reduce" in ranks.run(_replay_alone, on=[0], timeout=LONG_ENOUGH)[0]
 
 
-def test_destroy_and_exit_do_not_wait_for_a_live_graph(launch):
-    ranks = started(launch, fresh=True)
+def test_destroy_and_exit_do_not_wait_for_a_live_graph(launch, path):
+    ranks = started(launch, path=path, fresh=True)
     assert ranks.run(_capture) == [2, 2]
     assert ranks.leave(timeout=8) == [0, 0]
 
@@ -198,8 +211,8 @@ def _end_with_work_pending(me, how):
 
 
 @pytest.mark.parametrize("how", ["abort", "destroy"])
-def test_ending_a_group_with_work_pending_returns_and_waiters_raise(launch, how):
-    ranks = started(launch, env={})
+def test_ending_a_group_with_work_pending_returns_and_waiters_raise(launch, how, path):
+    ranks = started(launch, env={}, path=path)
     assert ranks.run(_end_with_work_pending, how, on=[0], timeout=8) == [dist.DistBackendError]
 
 

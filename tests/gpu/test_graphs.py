@@ -68,3 +68,8 @@ def _replay(me, add_over_ranks):
 )
 def test_each_replay_communicates_anew(ranks, call):
     assert ranks(2, "cuda").run(_replay, call) == [[{11}, {22}, {33}]] * 2
+
+
+@pytest.mark.parametrize("call", [_blocking, _async, _gathered, _emulated, _exchanged])
+def test_each_replay_communicates_anew_on_a_shared_gpu(shared_gpu, call):
+    assert shared_gpu(2).run(_replay, call) == [[{11}, {22}, {33}]] * 2

@@ -217,3 +217,30 @@ def _relay(me):
 def test_traffic_to_one_peer_does_not_block_another(ranks):
     for _ in range(2):
         assert ranks(3, "cuda").run(_relay) == [{0}] * 3
+
+
+def test_traffic_to_one_peer_does_not_block_another_on_a_shared_gpu(shared_gpu):
+    for _ in range(2):
+        assert shared_gpu(3).run(_relay) == [{0}] * 3
+
+
+def _larger_than_the_mailboxes(me):
+    count = 20_000_003
+    pattern = (torch.arange(count, device="cuda") % 251).float()
+    first, second, inbox = pattern * (me.rank + 1), pattern.clone(), torch.empty_like(pattern)
+    # These two run on different streams, through the same mailboxes.
+    work = dist.all_reduce(first, async_op=True)
+    dist.all_reduce(second)
+    work.wait()
+    # One rank batches the exchange, and the other does not.
+    if me.rank == 0:
+        batch = [dist.P2POp(dist.isend, first, 1), dist.P2POp(dist.irecv, inbox, 1)]
+        dist.batch_isend_irecv(batch)[0].wait()
+    else:
+        dist.recv(inbox, 0)
+        dist.send(first, 0)
+    return [torch.equal(got, pattern * k) for got, k in [(first, 3), (second, 2), (inbox, 3)]]
+
+
+def test_tensors_larger_than_the_mailboxes_of_a_shared_gpu(shared_gpu):
+    assert shared_gpu(2).run(_larger_than_the_mailboxes) == [[True] * 3] * 2

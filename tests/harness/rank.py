@@ -95,6 +95,11 @@ def enter(me, set_device):
         me.init(me.backend)
 
 
+def take_first_gpu(me):
+    me.device = torch.device("cuda", 0)
+    torch.cuda.set_device(me.device)
+
+
 def destroy(me):
     gc.collect()  # Gloo can hang if a DDP model is the last to let go of its group.
     if dist.is_initialized():

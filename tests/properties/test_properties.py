@@ -177,7 +177,17 @@ def _wrong_trials(me, collective, seeds):
     + [pytest.param("cuda", size, marks=pytest.mark.gpu) for size in range(1, 4)],
 )
 def test_it_matches_the_reference(ranks, device, size, collective):
-    first = ((SEED * 10 + size) * 100 + COLLECTIVES.index(collective)) * 100_000
+    _check(ranks(size, device), device, collective)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_it_matches_the_reference_on_a_shared_gpu(shared_gpu, collective):
+    _check(shared_gpu(3), "cuda", collective)
+
+
+def _check(ranks, device, collective):
+    first = ((SEED * 10 + ranks.size) * 100 + COLLECTIVES.index(collective)) * 100_000
     seeds = range(first, first + TRIALS[device])
-    wrong = ranks(size, device).run(_wrong_trials, collective, seeds)
+    wrong = ranks.run(_wrong_trials, collective, seeds)
     assert not any(wrong), "\n".join(line for lines in wrong for line in lines)
