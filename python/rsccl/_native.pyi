@@ -4,6 +4,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import torch
 from torch._C import _distributed_c10d as c10d
 
 VERSION: str

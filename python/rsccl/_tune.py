@@ -1,4 +1,4 @@
-"""`rsccl tune`: checks and times the all-reduce algorithms here, and saves what "auto" should do."""
+"""`rsccl tune`: checks and times the all-reduce algorithms, and saves what "auto" should do."""
 
 from __future__ import annotations
 
