@@ -35,10 +35,12 @@ __device__ u8* slot(const Round& round, u32 owner, u32 sender, u32 turn) {
   return slots + (2 * sender + turn % 2) * round.slot_bytes;
 }
 
-__device__ bool is_aborted(const Round& round, const volatile int* counters) {
+// Once one kernel has been skipped, no later one may pass its garbage on to a peer.
+__device__ bool is_aborted(const Round& round) {
+  const volatile Control* own = round.controls[round.rank];
   bool aborted = false;
   for (u32 peer = 0; peer < round.ranks; ++peer) {
-    aborted |= counters[peer] > kAborted;
+    aborted |= own->filled[peer] > kAborted || own->room[peer] > kAborted;
   }
   return __syncthreads_or(aborted);
 }
@@ -76,7 +78,7 @@ __device__ bool is_last(u32* blocks_done) {
 
 extern "C" __global__ void push(const __grid_constant__ Round round) {
   Control* own = round.controls[round.rank];
-  if (is_aborted(round, own->room)) {
+  if (is_aborted(round)) {
     return;
   }
   for (u32 peer = 0; peer < round.ranks; ++peer) {
@@ -116,7 +118,7 @@ __device__ void give_back_slots(const Round& round) {
 
 extern "C" __global__ void pull(const __grid_constant__ Round round) {
   const Control* own = round.controls[round.rank];
-  if (is_aborted(round, own->filled)) {
+  if (is_aborted(round)) {
     return;
   }
   for (u32 peer = 0; peer < round.ranks; ++peer) {
@@ -128,7 +130,7 @@ extern "C" __global__ void pull(const __grid_constant__ Round round) {
 // Takes a chunk from every rank, this one too. All of `data` and `bytes` name the one output.
 extern "C" __global__ void pull_and_reduce(const __grid_constant__ Round round) {
   const Control* own = round.controls[round.rank];
-  if (is_aborted(round, own->filled)) {
+  if (is_aborted(round)) {
     return;
   }
   reduce_all(
