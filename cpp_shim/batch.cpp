@@ -82,6 +82,7 @@ void Batch::add(const Operation& operation) {
   ffi::Descriptor descriptor{.kind = operation.kind,
                              .dtype = dtypeCode(dtype),
                              .algorithm = operation.algorithm,
+                             .keeps_loss = operation.keepsLoss,
                              .has_peer = operation.peer.has_value(),
                              .tag = operation.tag,
                              .peer = operation.peer.value_or(0),

@@ -34,6 +34,8 @@ struct Operation {
   int tag = 0;
   // From ffi::algorithm_code.
   uint8_t algorithm = 0;
+  // A quantized all-reduce replaces its input with what rounding lost.
+  bool keepsLoss = false;
 };
 
 // The tensors that a call needs until it is over.

@@ -67,6 +67,19 @@ Backend::WorkPtr runDirectly(Backend& self, std::string_view name, const GivenSi
   return self.run(operation, {.type = type, .isAsync = isAsync, .wantsWork = wantsWork});
 }
 
+// The step of error feedback: `input` is left holding what this rank's rounding lost.
+Backend::WorkPtr allReduceKeepingLoss(Backend& self, const at::Tensor& input,
+                                      const at::Tensor& output, const std::string& algorithm) {
+  // Otherwise the loss would go to a copy of the input.
+  TORCH_CHECK_VALUE(input.is_contiguous() && !input.is_alias_of(output),
+                    "rsccl: error feedback needs a contiguous input apart from the output");
+  const c10d::ReduceOp sum;
+  Operation operation{ffi::Kind::AllReduce, input, output, &sum};
+  operation.algorithm = engine([&] { return ffi::algorithm_code(algorithm); });
+  operation.keepsLoss = true;
+  return self.run(operation, {.type = c10d::OpType::ALLREDUCE, .isAsync = true});
+}
+
 size_t collectiveStream(Backend& self, int device) {
   return engine([&] { return self.group().gpu_stream(device); });
 }
@@ -76,6 +89,7 @@ size_t collectiveStream(Backend& self, int device) {
 void addDirectCalls(py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>& backend) {
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
   backend.def("_run", runDirectly, WithoutGil())
+      .def("_all_reduce_keeping_loss", allReduceKeepingLoss, WithoutGil())
       .def("_stream", collectiveStream, WithoutGil())
       .def("_gpu", [](Backend& self) { return self.group().gpu(); });
 }

@@ -3,7 +3,7 @@
     torchrun --standalone --nproc-per-node 2 examples/train_ddp.py
 
 It learns Python's language reference, which ships with Python, or the file that --text names.
-Only the name passed to `init_process_group` is specific to rsccl.
+Only the name passed to `init_process_group` and the hook of --quantize are specific to rsccl.
 """
 
 import argparse
@@ -65,6 +65,7 @@ def parse_arguments(argv):
     parser.add_argument("--text", type=Path, help="a file to learn")
     parser.add_argument("--steps", type=positive, default=300)
     parser.add_argument("--batch", type=positive, default=16, help="sequences for each rank")
+    parser.add_argument("--quantize", choices=["fp8", "int8", "int4"], help="compress gradients")
     args = parser.parse_args(argv)
     if "RANK" not in os.environ:
         parser.error(f"start it with: torchrun --standalone --nproc-per-node 2 {__file__}")
@@ -145,6 +146,10 @@ def main(argv=None):
     # The ranks start from different weights: DDP broadcasts rank 0's.
     torch.manual_seed(dist.get_rank())
     model = nn.parallel.DistributedDataParallel(Transformer().to(device))
+    if args.quantize:
+        from rsccl.hooks import quantize_ddp
+
+        quantize_ddp(model, args.quantize)
     text = torch.frombuffer(bytearray(args.text), dtype=torch.uint8).to(device)
     weights = sum(parameter.numel() for parameter in model.parameters())
     say(

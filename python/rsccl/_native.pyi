@@ -54,6 +54,9 @@ class Backend(c10d.Backend):
         wants_work: bool,
         /,
     ) -> c10d.Work | None: ...
+    def _all_reduce_keeping_loss(
+        self, input: object, output: object, algorithm: str, /
+    ) -> c10d.Work: ...
 
 class RawComm:
     def __init__(

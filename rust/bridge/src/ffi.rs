@@ -57,6 +57,7 @@ mod bridge {
         reduce: u8,
         /// From `algorithm_code`.
         algorithm: u8,
+        keeps_loss: bool,
         has_peer: bool,
         tag: i32,
         peer: i64,

@@ -99,7 +99,7 @@ fn op(descriptor: &Descriptor, spans: &[Span]) -> Op {
             addr => Factor::Device(addr),
         },
         algorithm: Algorithm::ALL[usize::from(descriptor.algorithm)],
-        keeps_loss: false,
+        keeps_loss: descriptor.keeps_loss,
         placement: 0,
         peer: descriptor.has_peer.then_some(descriptor.peer as Rank),
         tag: descriptor.tag,
