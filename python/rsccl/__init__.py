@@ -9,13 +9,23 @@ from typing import TYPE_CHECKING, Any
 from rsccl import _register
 
 if TYPE_CHECKING:
+    from rsccl import nccl, nvshmem
     from rsccl._communicator import Communicator
+    from rsccl._local import LocalGroup
     from rsccl._native import Options, dump_trace, operation_counts
 
-__all__ = ["Communicator", "Options", "dump_trace", "operation_counts"]
+__all__ = [
+    "Communicator",
+    "LocalGroup",
+    "Options",
+    "dump_trace",
+    "nccl",
+    "nvshmem",
+    "operation_counts",
+]
 
 _SUBMODULES = ("hooks", "nccl", "nvshmem")
-_HOMES = {"Communicator": "rsccl._communicator"}
+_HOMES = {"Communicator": "rsccl._communicator", "LocalGroup": "rsccl._local"}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ def _interface(array: Any) -> dict[str, Any]:
     return on_gpu or getattr(array, "__array_interface__", {})
 
 
-def _gpu_of(array: Any) -> int | None:
+def gpu_of(array: Any) -> int | None:
     """The device of an array that is in GPU memory and is not a tensor."""
     if isinstance(array, torch.Tensor) or not hasattr(array, "__dlpack_device__"):
         return None
@@ -36,7 +37,7 @@ def as_tensor(array: Any, *, written: bool) -> torch.Tensor:
         raise ValueError("rsccl: an output array is read-only")
     if any(stride < 0 for stride in interface.get("strides") or ()):
         raise ValueError("rsccl: an array has a negative stride; pass a contiguous copy")
-    return torch.from_dlpack(array)  # type: ignore[attr-defined]
+    return torch.from_dlpack(array)
 
 
 def as_stream(stream: Any, device: int) -> torch.cuda.Stream:
@@ -53,9 +54,15 @@ def as_stream(stream: Any, device: int) -> torch.cuda.Stream:
 
 def own_stream(array: Any) -> torch.cuda.Stream | None:
     """For a GPU array of another library than torch, that library's current stream."""
-    device = _gpu_of(array)
+    device = gpu_of(array)
     if device is None:
         return None
     with torch.cuda.device(device):
         handle = _interface(array).get("stream")
     return None if handle is None else as_stream(handle, device)
+
+
+def on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[Any]:
+    """Makes `stream` current, if there is one."""
+    # Even with no stream, torch's context manager would start CUDA.
+    return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)

@@ -3,8 +3,6 @@ arrays, and those that choose their stream."""
 
 from __future__ import annotations
 
-import contextlib
-from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -37,11 +35,6 @@ def _as_tensors(side: Any, *, written: bool) -> Any:
     return tensors if isinstance(side, list | tuple) else next(iter(tensors), None)
 
 
-def _on(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:
-    # Even with no stream, torch's context manager would start CUDA.
-    return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
-
-
 class _ArrayWork(dist.Work):
     """Work whose `wait` holds back the current stream of another library than torch."""
 
@@ -50,7 +43,7 @@ class _ArrayWork(dist.Work):
         self._work, self._array = work, array
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        with _on(_arrays.own_stream(self._array)):
+        with _arrays.on(_arrays.own_stream(self._array)):
             return self._work.wait(timeout)
 
     def is_completed(self) -> bool:
@@ -66,7 +59,7 @@ class _ArrayWork(dist.Work):
 def finished_work() -> dist.Work:
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result([])
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore
 
 
 class Call(NamedTuple):
@@ -94,7 +87,7 @@ class Call(NamedTuple):
 
         arrays = _arrays_of(output) + _arrays_of(input)
         foreign = _arrays.own_stream(arrays[0]) if arrays else None
-        with _on(foreign):
+        with _arrays.on(foreign):
             written = _as_tensors(output, written=True)
             read = written if input is output else _as_tensors(input, written=False)
             tensors = _arrays_of(written) + _arrays_of(read)
@@ -108,7 +101,7 @@ class Call(NamedTuple):
                 work = submit(is_async=True)
             elif stream.device == tensors[0].device:
                 stream.wait_stream(torch.cuda.current_stream(stream.device))
-                with _on(stream):
+                with _arrays.on(stream):
                     work = submit(is_async=False, wants_work=True)
             else:
                 raise ValueError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn, TypeAlias, cast
 
@@ -22,6 +22,7 @@ Reduction: TypeAlias = "dist.ReduceOp | dist.ReduceOp.RedOpType"
 
 SUM = dist.ReduceOp.SUM
 _TIMEOUT = dist.constants.default_pg_timeout
+_ID_BYTES = 128
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
 
@@ -174,7 +175,7 @@ class Communicator:
         name = f"subgroup {digest.hexdigest()}"
         store = dist.PrefixStore(name, cast(dist.Store, self._store))
         rank = members.index(self.rank)
-        return self._join(store, name, rank, global_ranks, inherited._timeout, options or inherited)
+        return self._join(store, name, rank, global_ranks, self._timeout, options or inherited)
 
     def split(
         self, rank_lists: Sequence[Sequence[int]], *, options: native.Options | None = None
@@ -226,6 +227,10 @@ class Communicator:
         return used if used >= 0 else torch.cuda.current_device()
 
     @property
+    def _timeout(self) -> timedelta:
+        return self._backend.options._timeout
+
+    @property
     def closed(self) -> bool:
         return self._store is None
 
@@ -245,6 +250,18 @@ class Communicator:
 
     def __repr__(self) -> str:
         return f"<rsccl.Communicator, rank {self.rank} of {self.size}{', closed' * self.closed}>"
+
+    def _share_id(self, make: Callable[[], bytes]) -> bytes:
+        """The id, for NCCL or NVSHMEM, that rank 0 makes. Returns once all ranks have it."""
+        id = torch.zeros(_ID_BYTES, dtype=torch.uint8, device="cpu")
+        try:
+            if self.rank == 0:
+                id.copy_(torch.frombuffer(bytearray(make()), dtype=torch.uint8))
+        finally:
+            self.all_reduce(id)
+        if not id.any():
+            raise dist.DistBackendError("rsccl: rank 0 could not make an id; its error says why")
+        return bytes(id.tolist())
 
     def _run(
         self,

@@ -6,6 +6,9 @@ mod ffi;
 mod group;
 mod logging;
 mod memory;
+mod nvshmem;
+mod python;
+mod raw_nccl;
 mod work;
 
 use pyo3::exceptions::PyValueError;
@@ -55,6 +58,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(tuning_file, module)?)?;
     module.add_function(wrap_pyfunction!(compile_kernels, module)?)?;
     diagnostics::add_to(module)?;
+    nvshmem::add_to(module)?;
+    raw_nccl::add_to(module)?;
     ffi::add_classes(module.as_ptr() as usize)
         .map_err(|error| pyo3::exceptions::PyImportError::new_err(error.to_string()))
 }

@@ -23,6 +23,7 @@ pub use rsccl_core::{
 pub use rsccl_gpu::{
     NcclConfig, Region, Stream, allocate, compile_kernels, free, nccl_version, tuning_file,
 };
+pub use rsccl_gpu::{nvshmem, raw};
 pub use rsccl_net::hint_master;
 pub use settings::log_level;
 pub use submit::{Call, Place};

@@ -96,6 +96,12 @@ impl Library {
         LIBRARY.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
+    /// Makes one group of what `enqueue` launches, on any communicators.
+    pub fn grouped(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        call!(self, group_start())?;
+        enqueue().and(call!(self, group_end()))
+    }
+
     #[inline]
     fn check(&self, status: Status, function: &str) -> Result<()> {
         if status == Status::SUCCESS { Ok(()) } else { Err(self.failure(status, function)) }
@@ -204,11 +210,7 @@ impl Nccl for Library {
         match steps {
             [] => Ok(()),
             [step] => self.enqueue(comm, stream, *step),
-            _ => {
-                call!(self, group_start())?;
-                let enqueued = steps.iter().try_for_each(|step| self.enqueue(comm, stream, *step));
-                enqueued.and(call!(self, group_end()))
-            }
+            _ => self.grouped(|| steps.iter().try_for_each(|s| self.enqueue(comm, stream, *s))),
         }
     }
 
