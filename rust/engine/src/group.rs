@@ -168,6 +168,10 @@ impl Group {
         &self.state.membership
     }
 
+    pub fn rank(&self) -> Rank {
+        self.membership().rank
+    }
+
     pub fn size(&self) -> usize {
         self.membership().global_ranks.len()
     }

@@ -1,14 +1,34 @@
 //! Groups of ranks that run collectives on CPU and GPU memory.
 //!
-//! [`Group::join`] meets the other ranks through a [`Store`]. [`Group::submit`] takes a batch of
-//! [`Op`]s and routes it to the CPU or GPU transport.
+//! It needs neither Python nor torch. [`Group::from_env`] joins a job that `torchrun --no-python`
+//! started, and the group's safe methods work on slices:
+//!
+//! ```
+//! use rsccl_engine::{Group, Options, ReduceOp};
+//! use std::time::Duration;
+//!
+//! let group = Group::from_env(Duration::from_secs(60), Options::default())?;
+//! let mut ranks = [1_u64];
+//! group.all_reduce(&mut ranks, ReduceOp::Sum)?;
+//! assert_eq!(ranks, [group.size() as u64]);
+//! # Ok::<(), rsccl_engine::Error>(())
+//! ```
+//!
+//! Beneath those, [`Group::join`] meets the other ranks through any [`Store`], and
+//! [`Group::submit`] takes a batch of [`Op`]s on host or GPU memory, blocking or not. The CUDA
+//! driver and NCCL are loaded when a call first names a GPU.
+//!
+//! An [`Error`] names the rank at fault. Its [`ErrorKind`] says whether the group is still usable.
 
 mod ending;
 mod group;
+mod launcher;
 mod notifier;
 mod process;
 mod settings;
+mod slices;
 mod submit;
+mod tcp_store;
 mod timeouts;
 mod watchdog;
 mod work;
@@ -26,5 +46,7 @@ pub use rsccl_gpu::{
 pub use rsccl_gpu::{nvshmem, raw};
 pub use rsccl_net::hint_master;
 pub use settings::log_level;
+pub use slices::Element;
 pub use submit::{Call, Place};
+pub use tcp_store::TcpStore;
 pub use work::Work;
