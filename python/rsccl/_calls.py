@@ -86,7 +86,10 @@ class Call(NamedTuple):
             return backend._run(self.name, read, written, *self[1:], is_async, wants_work)
 
         arrays = _arrays_of(output) + _arrays_of(input)
-        foreign = _arrays.own_stream(arrays[0]) if arrays else None
+        streams = {_arrays.own_stream(array) for array in arrays}
+        if len(streams) > 1:
+            raise ValueError(f"rsccl: {self.name}: the arrays mix libraries or devices on a GPU")
+        foreign = next(iter(streams), None)
         with _arrays.on(foreign):
             written = _as_tensors(output, written=True)
             read = written if input is output else _as_tensors(input, written=False)

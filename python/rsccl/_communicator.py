@@ -25,6 +25,9 @@ _TIMEOUT = dist.constants.default_pg_timeout
 _ID_BYTES = 128
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
 
+# Torch's allocator records an event on a stream whenever a tensor that was used there is freed.
+_foreign_streams: dict[int, object] = {}
+
 
 class _Closed:
     """Takes the backend's place, so that no call has to ask whether there is one."""
@@ -210,8 +213,8 @@ class Communicator:
     @stream.setter
     def stream(self, stream: Any) -> None:
         self._stream = None if stream is None else _arrays.as_stream(stream, self._device())
-        # Torch's view of another library's stream does not keep it alive.
-        self._stream_owner = stream
+        if isinstance(self._stream, torch.cuda.ExternalStream):
+            _foreign_streams.setdefault(self._stream.cuda_stream, stream)
 
     def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
         """A CUDA tensor that the other ranks can reach, so that all-reduce need not stage it.

@@ -103,10 +103,7 @@ class LocalGroup:
         with torch.cuda.stream(producer):
             source = _arrays.as_tensor(array, written=False).detach()
         _wait(sender, producer.record_event() if ready is None else ready)
-        with torch.cuda.stream(receiver):
-            target = torch.empty(source.shape, dtype=source.dtype, device=receiver.device)
-            result = target if isinstance(array, torch.Tensor) else _like(array, target)
-        target.record_stream(_current_stream(result))
+        result, target = _allocate_like(array, receiver)
         with torch.cuda.stream(receiver), torch.cuda.stream(sender):
             packed = _packed(source)
             if self._clique is None:
@@ -117,6 +114,8 @@ class LocalGroup:
             # With both streams on one device, a plain copy runs on the sender.
             arrived = (sender if sender.device == receiver.device else receiver).record_event()
         self._keep(source, sender)
+        if result is not target:
+            self._keep(target, receiver)
         return Transfer(result, arrived)
 
     def all_reduce(self, arrays: Sequence[Array], op: Reduction = SUM) -> None:
@@ -193,10 +192,11 @@ class LocalGroup:
 
     def _keep(self, tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
         """Keeps the memory of `tensor` from reuse until `stream` has run what it holds now."""
-        if tensor.untyped_storage().resizable():
+        is_torchs = tensor.untyped_storage().resizable()
+        if is_torchs and not isinstance(stream, torch.cuda.ExternalStream):
             tensor.record_stream(stream)
         else:
-            # Torch's allocator does not own it, so only a reference helps.
+            # Torch's allocator does not own the memory, or might outlive the stream.
             sent = stream.record_event(torch.cuda.Event(blocking=True))
             self._keepers.submit(_hold, tensor, sent)
 
@@ -255,10 +255,17 @@ def _library(thing: object) -> Any:
     return importlib.import_module(type(thing).__module__.partition(".")[0])
 
 
-def _like(array: Array, tensor: torch.Tensor) -> Array:
-    """`tensor` as an array of the library of `array`."""
-    # Given the tensor itself, the library would make its stream wait for earlier transfers.
-    return _library(array).from_dlpack(torch.utils.dlpack.to_dlpack(tensor))
+def _allocate_like(array: Array, writer: torch.cuda.Stream) -> tuple[Array, torch.Tensor]:
+    """A new array of the library of `array`, and a tensor on it that `writer` may fill."""
+    reader = torch.cuda.current_stream(writer.device)
+    with torch.cuda.stream(writer):
+        if not isinstance(array, torch.Tensor):
+            result = _library(array).empty(array.shape, dtype=array.dtype)
+            # DLPack makes `writer` wait for whatever last used the memory.
+            return result, _arrays.as_tensor(result, written=True)
+        tensor = torch.empty(array.shape, dtype=array.dtype, device=writer.device)
+    tensor.record_stream(reader)
+    return tensor, tensor
 
 
 def _wait(stream: torch.cuda.Stream, event: Any) -> None:

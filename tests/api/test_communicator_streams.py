@@ -67,6 +67,8 @@ def cupy_arrays(me):
                     work.wait()
                 seen = out.get(stream).tolist()
             assert seen == [3] * 4, f"{stream}, {async_op=}: {seen}"
+    with pytest.raises(ValueError, match="mix libraries"):
+        comm.all_reduce(me.tensor([0.0] * 4, torch.float64), out=out)
     comm.stream = stream
     same(comm.stream.cuda_stream, stream.ptr)
     x = cupy.asarray([[me.rank, 7], [me.rank, 8]])
