@@ -36,6 +36,9 @@ __all__ = [
 
 Settings = dict[str, Any] | None
 
+# Otherwise maturin warns, wrongly, that pip will not use it.
+os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
+
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
     _check_tools()
