@@ -51,3 +51,16 @@ def _larger_than_the_scratch_space(me):
 
 def test_a_large_tensor_is_reduced_in_pieces(ranks):
     assert ranks(2, "cuda").run(_larger_than_the_scratch_space) == [True, True]
+
+
+def _scaled_alone(me):
+    # NCCL's own kernel leaves the last element of this length unwritten.
+    source = torch.arange(4097.0, device="cuda")
+    for op, factor in [(dist.ReduceOp.AVG, 1), (dist._make_nccl_premul_sum(2.0), 2)]:
+        output = torch.zeros_like(source)
+        dist.reduce_scatter_tensor(output, source, op)
+        assert torch.equal(output, source * factor), op
+
+
+def test_one_rank_scales_every_element(ranks):
+    ranks(1, "cuda").run(_scaled_alone)

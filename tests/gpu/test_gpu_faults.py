@@ -1,5 +1,6 @@
 """Faults on the GPU. Every test starts its own ranks, outside MPS."""
 
+import contextlib
 import os
 import signal
 import time
@@ -258,3 +259,18 @@ def _contexts_after_barrier(me):
 def test_a_barrier_makes_no_context(launch):
     for contexts in launch(2, "cuda", set_device=False).run(_contexts_after_barrier):
         assert not any(contexts)
+
+
+def _run_far_ahead(me, calls):
+    """Rank 0 goes on until the queue of its stuck stream is full."""
+    tensor = me.tensor([0.0])
+    with contextlib.suppress(dist.DistBackendError):
+        for _ in range(calls[me.rank]):
+            dist.all_reduce(tensor.add_(0))
+    return failure(me)
+
+
+def test_a_timeout_names_the_skipped_call_of_a_burst_that_fills_the_queue(launch):
+    ranks = started(launch, timeout=3)
+    for message in ranks.run(_run_far_ahead, [100_000, 3], timeout=LONG_ENOUGH):
+        assert "#5 timed out on rank 0" in message and "waiting for rank 1" in message, message

@@ -1,7 +1,7 @@
 //! One communicator, its stream, and the calls in flight on it.
 
 use crate::device::{Device, Pooled};
-use crate::flights::{Flight, Flights, Owner, Receipts};
+use crate::flights::{End, Flight, Flights, Receipts};
 use crate::launch::{Launcher, Seat};
 use crate::peer::{Arena, Mailboxes, Neighbours};
 use crate::platform::{Comm, Event, Stream};
@@ -9,10 +9,10 @@ use crate::replay::Replays;
 use crate::transport::Shared;
 use crate::work::{Leg, Work};
 use parking_lot::{Mutex, RwLock};
-use rsccl_core::{Error, ErrorKind, Op, Rank, Result, Signature, Symptom};
+use rsccl_core::{Error, ErrorKind, Op, Rank, Result, Signature};
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// A call on its way to one channel.
 pub struct Request<'a> {
@@ -113,20 +113,27 @@ impl Channel {
     /// Launches the request as leg `leg` of `work`, or on the caller's stream if it has no handle.
     /// Only work on the channel's own stream may come while the channel is still connecting.
     #[inline]
-    pub fn submit(&self, mut request: Request, work: Option<(&Arc<Work>, usize)>) -> Result<()> {
+    pub fn submit(
+        self: &Arc<Self>,
+        mut request: Request,
+        work: Option<(&Arc<Work>, usize)>,
+    ) -> Result<()> {
         let device = self.seat.device;
         let leg = work.map(|(work, leg)| &work.legs[leg]);
         let stream = leg.map_or(request.caller, |leg| leg.stream);
-        let (end, owner) = match work {
-            Some((work, leg)) => (work.legs[leg].end.get(), Owner::Work(work.clone())),
-            None => {
-                let event = device.event(false)?;
-                (event.get(), Owner::Nobody { _event: event })
-            }
+        let end = match work {
+            Some((work, leg)) => End::Work(work.clone(), leg),
+            None if stream == Stream::DEFAULT => End::Unmarked,
+            None => End::Marked(device.event(false)?.into()),
         };
+        match end {
+            End::Unmarked => device.marker.precede(self, request.timeout)?,
+            _ if stream == Stream::DEFAULT => device.marker.flush()?,
+            _ => {}
+        }
         let (call, timeout) = (Signature::of(&request.ops[0]), request.timeout);
         let receipts = std::mem::take(&mut request.receipts);
-        let flight = Flight { end, stream, owner, call, timeout, receipts };
+        let (end, flight) = (end.event(), Flight { end, stream, call, timeout, receipts });
 
         let mut line = self.line.lock();
         let link = match (&mut *line, work) {
@@ -162,7 +169,7 @@ impl Channel {
         }
         self.flights.add(flight);
         self.between_events(stream, end, leg, || launch(&launcher))?;
-        self.flights.note_launch();
+        self.flights.note_launch(end.is_none());
         Ok(())
     }
 
@@ -187,11 +194,16 @@ impl Channel {
         }
         let (cuda, stream) = (self.seat.device.cuda, launcher.stream);
         let last = self.last_peer_use.lock().replace((stream, capture));
-        if last.is_some_and(|last| last.0 != stream && last.1 == capture) {
+        // The event can wait until it is needed on a stream that is sure to be there then.
+        let lasts = |stream| stream == Stream::DEFAULT || stream == self.stream.get();
+        if let Some((last, _)) = last.filter(|last| last.0 != stream && last.1 == capture) {
+            if lasts(last) {
+                cuda.record(self.peer_use_ended.get(), last)?;
+            }
             cuda.wait(stream, self.peer_use_ended.get())?;
         }
         launcher.launch(ops, scratch)?;
-        cuda.record(self.peer_use_ended.get(), stream)
+        if lasts(stream) { Ok(()) } else { cuda.record(self.peer_use_ended.get(), stream) }
     }
 
     pub fn arena(&self) -> Result<Arc<Arena>> {
@@ -211,10 +223,10 @@ impl Channel {
         for Deferred { ops, inputs_ready, work, leg } in backlog {
             let leg = &work.legs[leg];
             self.seat.device.cuda.wait(stream, inputs_ready.get())?;
-            self.between_events(stream, leg.end.get(), Some(leg), || {
+            self.between_events(stream, Some(leg.end.get()), Some(leg), || {
                 self.launch_in_turn(&launcher, &ops, 0, None)
             })?;
-            self.flights.note_launch();
+            self.flights.note_launch(false);
         }
         Ok(None)
     }
@@ -223,7 +235,7 @@ impl Channel {
     fn between_events(
         &self,
         stream: Stream,
-        end: Event,
+        end: Option<Event>,
         leg: Option<&Leg>,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
@@ -232,7 +244,7 @@ impl Channel {
             cuda.record(start.get(), stream)?;
         }
         launch()?;
-        cuda.record(end, stream)?;
+        end.map_or(Ok(()), |end| cuda.record(end, stream))?;
         let launches = self.launches.load(Relaxed) + 1;
         self.launches.store(launches, Release);
         if let Some(leg) = leg {
@@ -256,50 +268,5 @@ impl Channel {
     pub fn closed(&self) -> Error {
         let destroyed = || Error::new(ErrorKind::Aborted, "the group was destroyed");
         self.group.failure.get().cloned().unwrap_or_else(destroyed)
-    }
-
-    /// Ends the calls that the GPU has finished.
-    pub fn retire(&self) -> Result<()> {
-        if !self.flights.is_empty() {
-            let _entered = self.seat.device.enter()?;
-            self.land(self.flights.take_finished(self.seat.device.cuda)?);
-        }
-        Ok(())
-    }
-
-    pub fn land(&self, flights: Vec<Flight>) {
-        let succeeded = self.group.failure.get().is_none();
-        for flight in flights {
-            if succeeded {
-                flight.receipts.iter().for_each(|receipt| self.group.journal.end(*receipt));
-            }
-            if let Owner::Work(work) = flight.owner {
-                work.leg_ended();
-            }
-        }
-    }
-
-    /// Whether the GPU holds work of this channel that it has not finished.
-    pub fn is_busy(&self) -> bool {
-        self.flights.launched() > self.flights.removed() || self.replays.is_running()
-    }
-
-    /// The watchdog's look at the channel.
-    pub fn check(&self, now: Instant) -> Option<Symptom> {
-        if self.flights.is_empty() && !self.replays.is_running() {
-            return None;
-        }
-        let device = self.seat.device;
-        if let Err(error) = device.enter_in_background().and_then(|_entered| self.retire()) {
-            return Some(Symptom::Known(error));
-        }
-        // An idle communicator's errors come from peers that left, and harm nothing.
-        let nccl_error = || match *self.link.read() {
-            Some(Link::Nccl(comm)) => device.nccl.async_error(comm),
-            _ => None,
-        };
-        (self.is_busy().then(nccl_error).flatten())
-            .or_else(|| self.flights.overdue(now))
-            .or_else(|| self.replays.overdue(now))
     }
 }

@@ -3,6 +3,7 @@
 //! Pooled things are never destroyed. Torch's allocator may record an event on a stream long after
 //! its group is gone, and freeing host memory would wait for the whole device.
 
+use crate::marker::Marker;
 use crate::platform::{Cuda, Driver, Event, Library, Nccl, Stream};
 use parking_lot::Mutex;
 use rsccl_core::Result;
@@ -13,6 +14,7 @@ pub struct Device {
     pub ordinal: i32,
     pub cuda: &'static dyn Cuda,
     pub nccl: &'static dyn Nccl,
+    pub marker: Marker,
     /// Untimed, then timed.
     events: [Mutex<Vec<Event>>; 2],
     /// Normal, then high priority.
@@ -23,8 +25,17 @@ pub struct Device {
 
 impl Device {
     pub fn new(ordinal: i32, cuda: &'static dyn Cuda, nccl: &'static dyn Nccl) -> &'static Self {
-        let (events, streams, words, spare_word) = Default::default();
-        Box::leak(Box::new(Self { ordinal, cuda, nccl, events, streams, words, spare_word }))
+        let (marker, events, streams, words, spare_word) = Default::default();
+        Box::leak(Box::new(Self {
+            ordinal,
+            cuda,
+            nccl,
+            marker,
+            events,
+            streams,
+            words,
+            spare_word,
+        }))
     }
 
     pub fn open(ordinal: i32) -> Result<&'static Self> {

@@ -14,16 +14,27 @@ use std::time::{Duration, Instant};
 /// The journal's numbers for the operations of one call.
 pub type Receipts = SmallVec<[u64; 2]>;
 
-/// Who keeps a flight's event out of the pool.
-pub enum Owner {
-    Nobody { _event: Pooled<Event> },
-    Work(Arc<Work>),
+pub enum End {
+    /// The [marker](crate::marker) has yet to record an event behind the call.
+    Unmarked,
+    Marked(Arc<Pooled<Event>>),
+    /// A leg of this work.
+    Work(Arc<Work>, usize),
+}
+
+impl End {
+    pub fn event(&self) -> Option<Event> {
+        match self {
+            Self::Unmarked => None,
+            Self::Marked(event) => Some(event.get()),
+            Self::Work(work, leg) => Some(work.legs[*leg].end.get()),
+        }
+    }
 }
 
 pub struct Flight {
-    pub end: Event,
+    pub end: End,
     pub stream: Stream,
-    pub owner: Owner,
     pub call: Signature,
     pub timeout: Duration,
     pub receipts: Receipts,
@@ -42,6 +53,9 @@ struct Queue {
 pub struct Flights {
     queue: Mutex<Queue>,
     launched: AtomicU64,
+    /// How many had been launched with the last unmarked one, and at the last marking.
+    last_unmarked: AtomicU64,
+    marked: AtomicU64,
     /// Keeps the front still while its events are queried, without holding up new calls.
     removing: Mutex<()>,
 }
@@ -54,8 +68,12 @@ impl Flights {
 
     /// The oldest flight that was not launched has been. One thread at a time calls this.
     #[inline]
-    pub fn note_launch(&self) {
-        self.launched.store(self.launched.load(Relaxed) + 1, Release);
+    pub fn note_launch(&self, is_unmarked: bool) {
+        let launched = self.launched.load(Relaxed) + 1;
+        self.launched.store(launched, Release);
+        if is_unmarked {
+            self.last_unmarked.store(launched, Release);
+        }
     }
 
     pub fn launched(&self) -> u64 {
@@ -73,10 +91,32 @@ impl Flights {
 
     /// Whether a stream of the caller's waits for one of them.
     pub fn any_promised(&self) -> bool {
-        self.queue.lock().flights.iter().any(|flight| match &flight.owner {
-            Owner::Nobody { .. } => true,
-            Owner::Work(work) => work.is_promised(),
+        self.queue.lock().flights.iter().any(|flight| match &flight.end {
+            End::Work(work, _) => work.is_promised(),
+            _ => true,
         })
+    }
+
+    pub fn any_unmarked(&self) -> bool {
+        self.marked.load(Relaxed) < self.last_unmarked.load(Acquire)
+    }
+
+    /// Gives the launched flights that have no event the one that `record` puts behind them.
+    pub fn mark(&self, record: impl FnOnce() -> Result<Pooled<Event>>) -> Result<()> {
+        if !self.any_unmarked() {
+            return Ok(());
+        }
+        let launched = self.launched();
+        let event = Arc::new(record()?);
+        let Queue { flights, removed, .. } = &mut *self.queue.lock();
+        let place = |number: u64| number.saturating_sub(*removed) as usize;
+        let first = place(self.marked.fetch_max(launched, Relaxed));
+        for flight in flights.iter_mut().take(place(launched)).skip(first) {
+            if matches!(flight.end, End::Unmarked) {
+                flight.end = End::Marked(event.clone());
+            }
+        }
+        Ok(())
     }
 
     /// Removes the flights at the front that the GPU has finished.
@@ -85,7 +125,8 @@ impl Flights {
         let marks: Vec<_> = {
             let queue = self.queue.lock();
             let launched = self.launched().saturating_sub(queue.removed) as usize;
-            queue.flights.iter().take(launched).map(|flight| (flight.stream, flight.end)).collect()
+            let flights = queue.flights.iter().take(launched);
+            flights.map_while(|flight| Some((flight.stream, flight.end.event()?))).collect()
         };
         let mut finished = 0;
         // A stream finishes in order, so its newest event usually answers for thousands.

@@ -9,7 +9,7 @@ use crate::emulate;
 use crate::kernels::Kernel;
 use crate::platform::{Combine, Step, Stream, nccl_reduction};
 use crate::quantize;
-use rsccl_core::{Buffer, DType, Kind, Op, Parts, Rank, Result};
+use rsccl_core::{Buffer, DType, Kind, Op, Parts, Rank, ReduceOp, Result};
 use smallvec::SmallVec;
 
 /// Each operation's scratch space starts on a boundary that suits NCCL's widest loads.
@@ -67,7 +67,12 @@ impl Seat {
 
     #[inline]
     fn route(&self, op: &Op) -> Route {
-        let Op { dtype, reduce, factor, .. } = *op;
+        let Op { dtype, mut reduce, factor, .. } = *op;
+        // NCCL's kernel for scaling on one rank drops the last elements of some lengths.
+        let is_alone = self.size == 1;
+        if is_alone && reduce == ReduceOp::Avg {
+            reduce = ReduceOp::Sum;
+        }
         if !op.kind.reduces() {
             Route::Moves
         } else if op.algorithm.uses_peer_memory() {
@@ -75,6 +80,7 @@ impl Seat {
         } else if op.algorithm.is_quantized() {
             Route::Quantized
         } else if self.in_rank_order
+            || (is_alone && reduce == ReduceOp::PreMulSum)
             || nccl_reduction(dtype, reduce, self.device.cuda.reduces_fp8()).is_none()
         {
             Route::Emulated

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 /// How long aborted kernels get to leave the GPU, and NCCL to free a communicator.
 const TEARDOWN_LIMIT: Duration = Duration::from_secs(10);
 
+const MARKER_GRACE: Duration = Duration::from_millis(20);
+
 impl Transport {
     /// The watchdog's look at the group. It also ends the work that nobody polls.
     pub fn check(&self, now: Instant) -> Option<Symptom> {
@@ -55,7 +57,11 @@ impl Transport {
         };
         // What has finished by now is good, unless the ranks disagreed about it.
         if error.kind != ErrorKind::Mismatch {
-            retire();
+            // The marker's event must first reach the GPU, even behind calls that are long over.
+            poll_for(MARKER_GRACE, || {
+                retire();
+                self.channels().iter().all(|channel| !channel.is_busy())
+            });
         }
         self.group.failure.get_or_init(|| error.clone());
         retire();

@@ -293,6 +293,7 @@ impl Transport {
         let device = (self.open_device)(call.device)?;
         let _entered = device.enter()?;
         let event = device.event(false)?;
+        device.marker.flush()?;
         device.cuda.record(event.get(), call.stream)?;
         let collectives = self.channels().into_iter().filter(|channel| channel.peer.is_none());
         let goals: Vec<_> = collectives.map(|c| (c.flights.launched(), c)).collect();

@@ -91,6 +91,9 @@ impl Work {
         }
         let device = self.legs[0].channel.seat.device;
         let _entered = device.enter()?;
+        if stream == Stream::DEFAULT {
+            device.marker.flush()?;
+        }
         let mut elsewhere = self.legs.iter().filter(|leg| leg.stream != stream);
         elsewhere.try_for_each(|leg| device.cuda.wait(stream, leg.end.get()))
     }

@@ -71,13 +71,14 @@ impl Case<'_> {
         let (me, chain) = (naming.one(naming.rank), self.chain());
         let (kind, mut text) = match self.question {
             Question::Slow(Aged { call, age, timeout }) => {
-                let call = naming.translate(call);
+                let call = naming.translate(self.call().unwrap_or(*call));
                 let text = format!("{call} has taken {age:.1?} of its {timeout:.1?} on {me}");
                 (ErrorKind::Timeout, text)
             }
-            Question::TimedOut { lane, signature, call, after, .. } => {
+            Question::TimedOut { lane, signature, after, .. } => {
                 let device = if *lane == Lane::Gpu { "GPU " } else { "" };
-                let call = call.map_or_else(|| format!("{device}{signature}"), |it| it.to_string());
+                let call =
+                    self.call().map_or_else(|| format!("{device}{signature}"), |it| it.to_string());
                 let call = naming.translate(call);
                 (ErrorKind::Timeout, format!("{call} timed out on {me} after {after:.1?}"))
             }
@@ -125,6 +126,19 @@ impl Case<'_> {
             Question::TimedOut { call, .. } => *call,
             Question::LinkLost { .. } => None,
         }
+        .map(|oldest| self.first_skipped(oldest).unwrap_or(oldest))
+    }
+
+    /// GPU collectives may be seen to end only together with later ones. So if a rank has finished
+    /// `oldest` and has nothing pending, the stuck call is the first that it never made.
+    fn first_skipped(&self, oldest: Call) -> Option<Call> {
+        let is_gpu_collective = |call: &Call| call.lane == Lane::Gpu && call.is_collective();
+        let activities = self.evidence.answers.values().map(|status| &status.activity);
+        let idle = activities.filter(|it| !it.waiting.iter().any(|it| is_gpu_collective(&it.call)));
+        let skipped = 1 + idle.map(|it| it.collectives[Lane::Gpu as usize]).min()?;
+        let journal = self.local.journal().lock();
+        let mut calls = journal.entries().map(|(entry, _)| entry.call).filter(is_gpu_collective);
+        calls.find(|call| is_gpu_collective(&oldest) && call.number == skipped.max(oldest.number))
     }
 
     fn mismatch(&self) -> Option<String> {

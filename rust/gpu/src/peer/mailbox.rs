@@ -10,6 +10,7 @@ use crate::kernels::{Kernel, KernelFactor, Module, Source};
 use crate::launch::{Launcher, Seat};
 use crate::platform::{Combine, Event, Step, Stream};
 use rsccl_core::{DType, MOST_PEERS, Rank, ReduceOp, Result};
+use std::ffi::CStr;
 use std::ops::Range;
 
 /// Every chunk costs a turn on the GPU, so large slots pay.
@@ -60,6 +61,10 @@ impl Mailboxes {
         let slot_bytes = total / (2 * seat.size) / 256 * 256;
         let side = is_pair.then(|| Ok((seat.device.stream(false)?, seat.device.event(false)?)));
         let side = side.transpose()?;
+        // Loading waits for the device, which must not be waiting for a peer by then.
+        for entry in [c"push", c"pull"] {
+            seat.device.cuda.load(kernel(entry, None, 1))?;
+        }
         let region = Region::share(exchange, CONTROL_BYTES + total)??;
         Ok(Self { region, seat, slot_bytes, side })
     }
@@ -177,6 +182,8 @@ impl Mailboxes {
             (_, None) => (c"pull", 1),
             (_, Some(_)) => (c"pull_and_reduce", 1),
         };
+        let kernel = kernel(entry, combine, longest);
+        device.cuda.load(kernel)?;
         for peer in (0..size).filter(|peer| *peer != rank && !chunks[*peer].is_empty()) {
             device.cuda.wait_for_word(
                 launcher.stream,
@@ -194,9 +201,12 @@ impl Mailboxes {
             ranks: size as u32,
             reduce: combine.map(|combine| combine.reduce).unwrap_or_default(),
         };
-        let dtype = combine.map_or(DType::F32, |combine| combine.dtype);
-        let module = Module { source: Source::Mailbox, dtype, ranks: 0 };
-        let blocks = longest.div_ceil(16 * THREADS).min(512);
-        launcher.run_kernel(Kernel { module, entry, blocks, threads: THREADS }, &job)
+        launcher.run_kernel(kernel, &job)
     }
+}
+
+fn kernel(entry: &'static CStr, combine: Option<Combine>, bytes: usize) -> Kernel {
+    let dtype = combine.map_or(DType::F32, |combine| combine.dtype);
+    let module = Module { source: Source::Mailbox, dtype, ranks: 0 };
+    Kernel { module, entry, blocks: bytes.div_ceil(16 * THREADS).min(512), threads: THREADS }
 }

@@ -191,7 +191,7 @@ impl Cuda for Driver {
 
     fn capture(&self, stream: Stream) -> Result<Option<u64>> {
         // The default stream cannot capture.
-        if stream.0 == 0 {
+        if stream == Stream::DEFAULT {
             return Ok(None);
         }
         Ok(capture_info(stream)?.map(|(id, _)| id))
@@ -238,6 +238,10 @@ impl Cuda for Driver {
             return Ok(());
         }
         call!(cuMemcpyDtoDAsync_v2(to as _, from as _, bytes, stream.0 as _))
+    }
+
+    fn load(&self, kernel: Kernel) -> Result<()> {
+        self.function(kernel).map(drop)
     }
 
     fn run(&self, stream: Stream, kernel: Kernel, argument: *const ()) -> Result<()> {

@@ -19,6 +19,10 @@ pub use nvrtc::compile;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Stream(pub usize);
 
+impl Stream {
+    pub const DEFAULT: Self = Self(0);
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Event(pub usize);
 
@@ -61,6 +65,8 @@ pub trait Cuda: Send + Sync {
     /// Holds `stream` until the word at `addr` is `least` or more.
     fn wait_for_word(&self, stream: Stream, addr: usize, least: i32) -> Result<()>;
     fn copy(&self, stream: Stream, from: usize, to: usize, bytes: usize) -> Result<()>;
+    /// Loads a kernel now. The driver may wait for the whole device to do that.
+    fn load(&self, kernel: Kernel) -> Result<()>;
     /// `argument` points to the struct that the kernel takes.
     fn run(&self, stream: Stream, kernel: Kernel, argument: *const ()) -> Result<()>;
 

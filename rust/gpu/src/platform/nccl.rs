@@ -52,6 +52,8 @@ impl NcclConfig {
 #[inline]
 pub fn nccl_reduction(dtype: DType, reduce: ReduceOp, has_fp8: bool) -> Option<(DataType, RedOp)> {
     use ReduceOp::*;
+    // NCCL would round the factor, or the reciprocal of the size, to 8 bits.
+    let has_fp8 = has_fp8 && !matches!(reduce, Avg | PreMulSum);
     let data_type = match dtype {
         DType::F32 => DataType::F32,
         DType::BF16 => DataType::BF16,
@@ -63,8 +65,8 @@ pub fn nccl_reduction(dtype: DType, reduce: ReduceOp, has_fp8: bool) -> Option<(
         DType::I32 => DataType::I32,
         DType::U64 => DataType::U64,
         DType::I64 => DataType::I64,
-        DType::F8E4M3 if has_fp8 && reduce != PreMulSum => DataType::F8E4M3,
-        DType::F8E5M2 if has_fp8 && reduce != PreMulSum => DataType::F8E5M2,
+        DType::F8E4M3 if has_fp8 => DataType::F8E4M3,
+        DType::F8E5M2 if has_fp8 => DataType::F8E5M2,
         _ => return None,
     };
     let op = match (dtype, reduce) {

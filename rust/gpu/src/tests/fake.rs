@@ -202,6 +202,10 @@ impl Cuda for Fake {
         self.enqueue(stream, Command::Kernel("copy"))
     }
 
+    fn load(&self, _: Kernel) -> Result<()> {
+        Ok(())
+    }
+
     fn run(&self, stream: Stream, kernel: Kernel, _: *const ()) -> Result<()> {
         self.enqueue(stream, Command::Kernel(kernel.entry.to_str().unwrap()))
     }

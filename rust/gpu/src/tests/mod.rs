@@ -53,6 +53,7 @@ impl Journal for Surroundings {
 }
 
 struct Rig {
+    caller: Stream,
     gpu: &'static Fake,
     transport: Transport,
     surroundings: Arc<Surroundings>,
@@ -74,13 +75,20 @@ impl Rig {
         let (store, journal) = (surroundings.clone(), surroundings.clone());
         let mut transport = Transport::new(&roster, Config::default(), store, journal);
         transport.open_device = Box::new(move |_| Ok(device));
-        Self { gpu, transport, surroundings }
+        Self { caller: CALLER, gpu, transport, surroundings }
     }
 
     fn try_submit(&self, op: Op, mode: Mode, timeout: Duration) -> Result<Option<Arc<Work>>> {
         let (scratch, interrupt) = (&|_| Ok(1 << 20), &|| false);
-        let call =
-            Call { device: 0, stream: CALLER, mode, timed: false, timeout, scratch, interrupt };
+        let call = Call {
+            device: 0,
+            stream: self.caller,
+            mode,
+            timed: false,
+            timeout,
+            scratch,
+            interrupt,
+        };
         // SAFETY: the stand-in follows no address.
         unsafe { self.transport.submit(&[op], &call) }
     }
@@ -141,7 +149,7 @@ fn the_watchdog_ends_work_that_nobody_polls_and_events_are_reused() {
         assert!(work.completion().outcome().is_some());
     }
     assert_eq!(*rig.surroundings.unfinished.lock(), 0);
-    assert_eq!(rig.gpu.world().events_made, 3);
+    assert_eq!(rig.gpu.world().events_made, 4);
 }
 
 #[test]
@@ -248,4 +256,27 @@ fn only_a_replay_that_stays_times_out_and_its_graph_delays_the_destroy() {
     assert!(rig.gpu.world().destroyed.is_empty());
     rig.gpu.world().graph_tokens.clear();
     assert!(poll_for(TIMEOUT, || rig.gpu.world().destroyed.len() == 1));
+}
+
+#[test]
+fn calls_on_the_default_stream_share_an_event_but_never_a_later_calls_wait() {
+    let rig = Rig { caller: Stream::DEFAULT, ..Rig::holding(&["recv"]) };
+    (0..100).for_each(|_| rig.all_reduce());
+    assert!(rig.gpu.world().events_made < 10);
+    rig.start(Kind::Recv, Some(1)).order_before(Stream::DEFAULT, &|| false).unwrap();
+    assert_eq!(rig.transport.check(Instant::now()), None);
+    assert_eq!(*rig.surroundings.unfinished.lock(), 1);
+}
+
+#[test]
+fn the_last_call_on_the_default_stream_ends_or_times_out_by_itself() {
+    let (rig, start) = (Rig { caller: Stream::DEFAULT, ..Rig::holding(&[]) }, Instant::now());
+    rig.all_reduce();
+    let has_ended =
+        || rig.transport.check(start).is_none() && *rig.surroundings.unfinished.lock() == 0;
+    assert!(poll_for(TIMEOUT, has_ended));
+    rig.gpu.world().held.insert("all_reduce");
+    rig.all_reduce();
+    assert_eq!(rig.transport.check(start), None);
+    assert!(rig.transport.check(start + TIMEOUT).is_some());
 }
