@@ -7,7 +7,6 @@ is its own. Memory that NCCL takes for itself is not counted; it is the same lib
 """
 
 import argparse
-import contextlib
 import gc
 import json
 import os
@@ -72,9 +71,8 @@ def turn(args, mesh):
     }
 
 
-def run_rank(rank, args, port, mps_client):
+def run_rank(rank, args):
     gpus = _rig.gpu_count()
-    os.environ.update({**_rig.rank_environment(rank, args.ranks, port), **mps_client})
     if args.ranks > gpus:
         os.environ.update(_rig.shared_gpu_environment(rank))
     torch.cuda.set_device(rank % gpus)
@@ -120,9 +118,7 @@ def main():
         parser.error("every number must be above zero, and the width a multiple of 64")
     if _rig.gpu_count() == 0:
         sys.exit("this benchmark needs a GPU")
-    store = _rig.serve_store()
-    with _rig.mps() if args.mps else contextlib.nullcontext({}) as client:
-        torch.multiprocessing.spawn(run_rank, (args, store.port, client), args.ranks)
+    _rig.start_ranks(run_rank, args)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ No link between GPUs is measured.
 """
 
 import argparse
-import contextlib
 import os
 import statistics
 import sys
@@ -65,8 +64,7 @@ def compare(calls, replays):
     return {name: 1e6 * statistics.median(turn[name] for turn in times) for name in turns}
 
 
-def run_rank(rank, args, port, client):
-    os.environ.update({**_rig.rank_environment(rank, args.ranks, port), **client})
+def run_rank(rank, args):
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     torch.cuda.set_device(0)
     dist.init_process_group("gloo")
@@ -97,9 +95,7 @@ def main():
     args = parser.parse_args()
     if _rig.gpu_count() == 0:
         sys.exit("this benchmark needs a GPU")
-    store = _rig.serve_store()
-    with _rig.mps() if args.mps else contextlib.nullcontext({}) as client:
-        torch.multiprocessing.spawn(run_rank, (args, store.port, client), args.ranks)
+    _rig.start_ranks(run_rank, args)
 
 
 if __name__ == "__main__":

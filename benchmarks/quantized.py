@@ -8,7 +8,6 @@ rsccl's CPU transport sends over loopback TCP.
 """
 
 import argparse
-import contextlib
 import os
 import statistics
 import time
@@ -50,8 +49,7 @@ def seconds(comm, algo, given, result):
     return time.perf_counter() - start
 
 
-def run_rank(rank, args, port, mps_client):
-    os.environ.update(_rig.rank_environment(rank, args.ranks, port), **mps_client)
+def run_rank(rank, args):
     if args.link == "sockets":
         os.environ.update(_rig.shared_gpu_environment(rank), RSCCL_HOST_ID=f"rank{rank}")
     torch.set_num_threads(1)
@@ -97,9 +95,8 @@ def report(args, times, errors):
 
 
 def main():
-    args, store = parse_arguments(), _rig.serve_store()
-    with _rig.mps() if args.mps else contextlib.nullcontext({}) as mps_client:
-        torch.multiprocessing.spawn(run_rank, (args, store.port, mps_client), args.ranks)
+    args = parse_arguments()
+    _rig.start_ranks(run_rank, args)
 
 
 if __name__ == "__main__":

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
+import torch.multiprocessing
 
 LOOPBACK = "127.0.0.1"
 MPS_CONTROL = "nvidia-cuda-mps-control"
@@ -79,3 +81,20 @@ def mps() -> Iterator[dict[str, str]]:
             yield client
         finally:
             subprocess.run([MPS_CONTROL], input=b"quit\n", env=environment, timeout=60)
+
+
+RankMain = Callable[[int, argparse.Namespace], None]
+
+
+def start_ranks(main: RankMain, args: argparse.Namespace) -> None:
+    """Runs `main(rank, args)` on `args.ranks` new processes, under MPS if `args.mps`."""
+    store = serve_store()
+    with mps() if args.mps else contextlib.nullcontext({}) as client:
+        torch.multiprocessing.spawn(_enter_rank, (main, args, store.port, client), args.ranks)
+
+
+def _enter_rank(
+    rank: int, main: RankMain, args: argparse.Namespace, port: int, mps_client: dict[str, str]
+) -> None:
+    os.environ.update({**rank_environment(rank, args.ranks, port), **mps_client})
+    main(rank, args)

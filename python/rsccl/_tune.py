@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import functools
 import json
 import os
@@ -55,17 +54,14 @@ def run(args: argparse.Namespace) -> int:
         if not _rig.gpu_count():
             raise ValueError("it needs a GPU, and torch sees none")
         args.output.parent.mkdir(parents=True, exist_ok=True)
-        store = _rig.serve_store()
-        with _rig.mps() if args.mps else contextlib.nullcontext({}) as client:
-            torch.multiprocessing.spawn(_rank, (args, store.port, client), args.ranks)
+        _rig.start_ranks(_rank, args)
     except (OSError, ValueError, RuntimeError, ProcessException) as error:
         print(f"rsccl tune: error: {error}", file=sys.stderr)
         return 1
     return 0
 
 
-def _rank(rank: int, args: argparse.Namespace, port: int, mps_client: dict[str, str]) -> None:
-    os.environ.update({**_rig.rank_environment(rank, args.ranks, port), **mps_client})
+def _rank(rank: int, args: argparse.Namespace) -> None:
     # An earlier table must not colour the new one.
     os.environ.update(RSCCL_TUNING_FILE=os.path.join(os.devnull, "none"), RSCCL_ALGO="auto")
     device = rank % _rig.gpu_count()
@@ -117,7 +113,7 @@ def _read_tables(path: Path) -> list[dict[str, Any]]:
     try:
         saved = json.loads(path.read_text(encoding="utf-8-sig"))
         if saved["version"] != VERSION:
-            raise ValueError(f"its version is {saved['version']}, and this rsccl has {VERSION}")
+            raise ValueError(f"its version is {saved['version']!r}, and this rsccl has {VERSION}")
         return [{**table, "hardware": table["hardware"]} for table in saved["tables"]]
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"cannot add to {path} ({error!r}); move it away") from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import sys
 from pathlib import Path
@@ -60,22 +59,18 @@ def _settle(args: argparse.Namespace, launched: bool) -> None:
 
 
 def _start_ranks(args: argparse.Namespace) -> int:
-    store = _rig.serve_store()
-    with contextlib.ExitStack() as stack:
-        try:
-            client = stack.enter_context(_rig.mps()) if args.mps else {}
-            torch.multiprocessing.spawn(_rank, (args, store.port, client), args.ranks)
-        except (RuntimeError, torch.multiprocessing.ProcessRaisedException) as error:
+    try:
+        _rig.start_ranks(_rank, args)
+    except (RuntimeError, torch.multiprocessing.ProcessRaisedException) as error:
+        print(f"rsccl bench: error: {error}", file=sys.stderr)
+    except torch.multiprocessing.ProcessExitedException as error:
+        if error.signal_name is not None:
             print(f"rsccl bench: error: {error}", file=sys.stderr)
-        except torch.multiprocessing.ProcessExitedException as error:
-            if error.signal_name is not None:
-                print(f"rsccl bench: error: {error}", file=sys.stderr)
-        else:
-            return 0
+    else:
+        return 0
     return 1
 
 
-def _rank(rank: int, args: argparse.Namespace, port: int, mps_client: dict[str, str]) -> None:
-    os.environ.update({**_rig.rank_environment(rank, args.ranks, port), **mps_client})
+def _rank(rank: int, args: argparse.Namespace) -> None:
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     sys.exit(measure(args))
