@@ -280,11 +280,14 @@ class Communicator:
     ) -> dist.Work | None:
         is_plain = type(input) in _PLAIN and type(output) in _PLAIN
         if is_plain and use_comm_stream is None and not (async_op and self._stream is not None):
-            return self._backend._run(name, input, output, op, peer, tag, algo, async_op, False)
-        aside = async_op if use_comm_stream is None else use_comm_stream
-        stream = None if name in ("send", "recv") else self._stream
-        call = _calls.Call(name, op, peer, tag, algo)
-        return call.run(self._backend, input, output, async_op, aside, stream)
+            work = self._backend._run(name, input, output, op, peer, tag, algo, async_op, False)
+        else:
+            aside = async_op if use_comm_stream is None else use_comm_stream
+            stream = None if name in ("send", "recv") else self._stream
+            call = _calls.Call(name, op, peer, tag, algo)
+            work = call.run(self._backend, input, output, async_op, aside, stream)
+        # Some blocking calls have work too, such as CUDA sends and those of a timed group.
+        return work if async_op else None
 
     def all_reduce(
         self,
