@@ -53,8 +53,9 @@ def with_a_group(me, backend):
         with pytest.raises(ValueError, match="destroyed"):
             rsccl.Communicator.of(pair)
     same(total(world, me.rank), 3)
-    world._backend._enable_collectives_timing()
-    assert world.barrier() is None
+    if backend == "rsccl":
+        dist.group.WORLD._enable_collectives_timing()
+        assert world.barrier() is None
     same(world._backend.options._timeout, me.timeout)
     destroy_process_group()
     assert world.closed
