@@ -16,12 +16,9 @@ import torch.distributed as dist
 
 MODULE = "torch.testing._internal.distributed.distributed_test"
 SOURCE = Path(torch.__file__).parents[1].joinpath(*MODULE.split(".")).with_suffix(".py")
-GPU_GUARDS = (
-    "skip_if_no_gpu",
-    "skip_if_lt_x_gpu",
-    "nccl_skip_if_lt_x_gpu",
-    "require_n_gpus_for_nccl_backend",
-)
+GPU_GUARDS = ("skip_if_no_gpu", "skip_if_lt_x_gpu")
+# These tests use the GPU under nccl, and the CPU otherwise.
+NCCL_GUARDS = ("nccl_skip_if_lt_x_gpu", "require_n_gpus_for_nccl_backend")
 
 
 @functools.cache
@@ -33,8 +30,10 @@ def names():
             for test in node.body:
                 if isinstance(test, ast.FunctionDef) and test.name.startswith("test_"):
                     guards = tuple(map(ast.unparse, test.decorator_list))
-                    needs_gpu = any(guard.startswith(GPU_GUARDS) for guard in guards)
-                    found["cuda" if needs_gpu else "cpu"].append(test.name)
+                    if not any(guard.startswith(GPU_GUARDS) for guard in guards):
+                        found["cpu"].append(test.name)
+                    if any(guard.startswith(GPU_GUARDS + NCCL_GUARDS) for guard in guards):
+                        found["cuda"].append(test.name)
     return found
 
 
