@@ -22,6 +22,7 @@ import rsccl
 from rsccl import _replace, _rig
 
 SETTINGS = [
+    "RSCCL_ALGO",
     "RSCCL_HOST_ID",
     "RSCCL_LOG",
     "RSCCL_REPLACE",

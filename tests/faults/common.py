@@ -77,9 +77,9 @@ def new_group(me, key, members):
 
 def holdings(me):
     """The threads, descriptors and shared mappings of the process."""
+    # Collections then skip all that importing torch made.
+    me.cached("frozen", gc.freeze)
     gc.collect()
-    # Later collections then skip all that torch's import made.
-    gc.freeze()
     maps = Path("/proc/self/maps").read_text().splitlines()
     return {
         "threads": len(os.listdir("/proc/self/task")),

@@ -59,10 +59,11 @@ def address(rank, version):
 def wire(ranks, version=4):
     """Makes each rank a host whose name does not resolve, plugged into a switch on rank 0's."""
     ranks.run(_become_a_host)
-    ranks.run(ip, "link add switch type bridge", "link set switch up", on=[0])
+    # With ARP on, the switch and its ports would answer for rank 0's address themselves.
+    ranks.run(ip, "link add switch type bridge", "link set switch arp off up", on=[0])
     for rank, pid in enumerate(ranks.pids):
         cable = f"link add port{rank} type veth peer name eth0 netns {pid}"
-        ranks.run(ip, cable, f"link set port{rank} master switch up", on=[0])
+        ranks.run(ip, cable, f"link set port{rank} master switch arp off up", on=[0])
         prefix = "24" if version == 4 else "64 nodad"
         own = f"address add {address(rank, version)}/{prefix} dev eth0"
         ranks.run(ip, own, "link set eth0 up", on=[rank])

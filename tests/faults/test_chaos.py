@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from faults.common import LAYOUTS, caught, excess, expect, holdings, set_timeout
 from faults.workload import COLLECTIVES, KINDS, Step, perform
-from harness import Ranks
+from rsccl import _rig
 
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "24"))
 BATCH = 50
@@ -27,6 +27,7 @@ MOST_RANKS = 5
 KINDS_OF_FAULT = ["kill", "stop", "idle", "skip", "mismatch", "leave"]
 # For the faults that only a timeout can show. The others must not need one.
 SHORT_TIMEOUT = 1.5
+PATIENCE = 45
 
 
 @dataclasses.dataclass
@@ -74,8 +75,9 @@ def _altered(step, size, rng):
     return dataclasses.replace(step, **rng.choice(changes))
 
 
-def _join(me, trial):
-    os.environ.update(LAYOUTS[trial.layout](me.rank), WORLD_SIZE=str(trial.size))
+def _join(me, rank, trial, port):
+    me.rank = rank
+    os.environ.update(_rig.rank_environment(rank, trial.size, port) | LAYOUTS[trial.layout](rank))
     me.cached("baseline", lambda: holdings(me))
     me.init()
     if trial.fault in ("stop", "idle"):
@@ -125,44 +127,48 @@ def _check_blame(trial, pid, outcomes):
         assert "Likewise" not in first[0], message
 
 
-def _run(ranks, trial):
+def _results(processes):
+    return [process.results(timeout=PATIENCE)[0] for process in processes]
+
+
+def _run(processes, trial, port):
     """Returns how long the last rank took to raise."""
-    members, pid = range(trial.size), ranks.pids[trial.victim]
-    others = [rank for rank in members if rank != trial.victim]
-    ranks.run(_join, trial, on=members)
-    ranks.start(_play, trial, on=members)
+    victim = processes[trial.victim]
+    [pid], others = victim.pids, [process for process in processes if process is not victim]
+    for rank, process in enumerate(processes):
+        process.start(_join, rank, trial, port)
+    _results(processes)
+    for process in processes:
+        process.start(_play, trial)
     if trial.fault in ("kill", "stop"):
         time.sleep(trial.delay)
         struck = time.monotonic()
         os.kill(pid, signal.SIGKILL if trial.fault == "kill" else signal.SIGSTOP)
-    outcomes = [outcome for outcome, _ in ranks.results(on=others, timeout=30)]
+    outcomes = [outcome for outcome, _ in _results(others)]
     last = max(outcome.at for outcome in outcomes)
     if trial.fault != "kill":
         os.kill(pid, signal.SIGCONT)
-        [(own, went_wrong)] = ranks.results(on=[trial.victim], timeout=30)
+        [(own, went_wrong)] = _results([victim])
         struck = struck if trial.fault == "stop" else went_wrong
         outcomes += [] if trial.fault in ("idle", "leave") else [own]
     _check_blame(trial, pid, outcomes)
-    alive = others if trial.fault == "kill" else members
-    assert ranks.run(_clean_up, on=alive) == [{}] * len(alive)
+    for process in others if trial.fault == "kill" else processes:
+        assert process.run(_clean_up, timeout=PATIENCE) == [{}]
     return last - struck
 
 
 @pytest.mark.parametrize("first", range(0, FAULTS, BATCH))
-def test_no_hang_no_wrong_value_no_wrong_blame_and_nothing_left(first):
-    ranks, seconds = None, {fault: [] for fault in KINDS_OF_FAULT}
-    try:
-        for trial in map(Trial.of, range(first, min(first + BATCH, FAULTS))):
-            ranks = ranks or Ranks(MOST_RANKS, backend=None)
-            try:
-                seconds[trial.fault].append(_run(ranks, trial))
-            except Exception as error:
-                raise AssertionError(f"{trial} at {trial.steps[trial.at]}") from error
-            if trial.fault == "kill":
-                ranks.kill()
-                ranks = None
-    finally:
-        if ranks is not None:
-            ranks.kill()
+def test_no_hang_no_wrong_value_no_wrong_blame_and_nothing_left(launch, first):
+    """Survivors go on to the next fault, and the store keeps every old key."""
+    store, processes = _rig.serve_store(), []
+    seconds = {fault: [] for fault in KINDS_OF_FAULT}
+    for trial in map(Trial.of, range(first, min(first + BATCH, FAULTS))):
+        processes += [launch(1, backend=None) for _ in range(trial.size - len(processes))]
+        try:
+            seconds[trial.fault].append(_run(processes[: trial.size], trial, store.port))
+        except Exception as error:
+            raise AssertionError(f"{trial} at {trial.steps[trial.at]}") from error
+        if trial.fault == "kill":
+            del processes[trial.victim]
     for fault, times in seconds.items():
         print(f"{fault}: seconds until all had raised:", *(f"{time:.3f}" for time in sorted(times)))
