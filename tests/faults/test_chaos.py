@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from faults.common import LAYOUTS, caught, excess, expect, holdings, set_timeout
+from faults.common import LAYOUTS, PROMPT, caught, excess, expect, holdings, set_timeout
 from faults.workload import COLLECTIVES, KINDS, Step, perform
 from rsccl import _rig
 
@@ -26,7 +26,7 @@ BATCH = 50
 MOST_RANKS = 5
 KINDS_OF_FAULT = ["kill", "stop", "idle", "skip", "mismatch", "leave"]
 # For the faults that only a timeout can show. The others must not need one.
-SHORT_TIMEOUT = 1.5
+SHORT_TIMEOUT = 2
 PATIENCE = 45
 
 
@@ -80,12 +80,16 @@ def _join(me, rank, trial, port):
     os.environ.update(_rig.rank_environment(rank, trial.size, port) | LAYOUTS[trial.layout](rank))
     me.cached("baseline", lambda: holdings(me))
     me.init()
-    if trial.fault in ("stop", "idle"):
+    if trial.fault == "stop":
         set_timeout(me, SHORT_TIMEOUT)
 
 
 def _program(me, trial):
     for index, step in enumerate(itertools.cycle(trial.steps)):
+        if trial.fault == "idle" and index == trial.at:
+            # On a loaded machine an earlier step could run out of a short timeout.
+            dist.barrier()
+            set_timeout(me, SHORT_TIMEOUT)
         if me.rank == trial.victim and index == trial.at:
             me.state["went wrong"] = time.monotonic()
             if trial.fault in ("idle", "leave"):
@@ -114,9 +118,9 @@ def _clean_up(me):
 def _check_blame(trial, pid, outcomes):
     victim = f"rank {trial.victim}, pid {pid} on "
     if trial.fault in ("skip", "mismatch"):
-        expect(outcomes, "ranks disagree", f"rank {trial.victim}")
+        expect(outcomes, "ranks disagree", f"rank {trial.victim}", within=PATIENCE)
         return
-    expect(outcomes)
+    expect(outcomes, within=PATIENCE)
     state = {"kill": "died", "stop": "is stopped", "idle": "is alive[;,] (its|and has called)"}
     for message in (outcome.message for outcome in outcomes):
         # The first process that a message names is the one that it blames.
@@ -152,6 +156,7 @@ def _run(processes, trial, port):
         struck = struck if trial.fault == "stop" else went_wrong
         outcomes += [] if trial.fault in ("idle", "leave") else [own]
     _check_blame(trial, pid, outcomes)
+    assert last - struck < PROMPT
     for process in others if trial.fault == "kill" else processes:
         assert process.run(_clean_up, timeout=PATIENCE) == [{}]
     return last - struck

@@ -1,6 +1,6 @@
 """Long runs with more ranks than cores: memory stays flat, and no alarm is raised.
 
-SOAK_OPERATIONS=1000000 pytest tests/faults/test_soak.py -rP
+SOAK_OPERATIONS=1000000 pytest tests/faults/test_soak.py -s
 """
 
 import ctypes
@@ -12,7 +12,7 @@ import pytest
 import torch.distributed as dist
 
 from faults.common import LAYOUTS, excess, holdings
-from faults.workload import KINDS, Step, perform
+from faults.workload import KINDS, Step, perform, prepare
 from harness.rank import destroy
 
 OPERATIONS = int(os.environ.get("SOAK_OPERATIONS", "20000"))
@@ -34,12 +34,18 @@ def _memory():
         return next(int(line.split()[1]) << 10 for line in status if line.startswith("RssAnon"))
 
 
+def _operation(me, index, rng):
+    elements = 100_000 if index < len(KINDS) else rng.randint(1, 300)
+    kind = KINDS[index % len(KINDS)]
+    step = Step(kind, elements, is_async=rng.random() < 0.3, root=rng.randrange(me.size))
+    return prepare(step, index, me.rank, me.size)
+
+
 def _operations(me, count, seed):
     rng = random.Random(seed)
-    for index in range(count):
-        elements = 100_000 if rng.random() < 0.002 else rng.randint(1, 300)
-        step = Step(rng.choice(KINDS), elements, rng.random() < 0.3, rng.randrange(me.size))
-        perform(step, index, me.rank, me.size)
+    repertoire = me.cached("repertoire", lambda: [_operation(me, n, rng) for n in range(1000)])
+    for _ in range(count):
+        rng.choice(repertoire)()
     return _memory()
 
 
@@ -66,11 +72,12 @@ def test_memory_stays_flat_and_no_alarm_is_raised(launch, traces, layout, work, 
     ranks = launch(RANKS, backend=None, env=LAYOUTS[layout])
     baselines = ranks.run(holdings)
     ranks.run(_crowd)
-    before = ranks.run(work, warm_up, 1)
-    after = ranks.run(work, count, 2, timeout=120 + count / 100)
-    growth = [late - early for early, late in zip(before, after, strict=True)]
-    print(f"{count} on {RANKS} ranks; growth in KiB:", *(grown >> 10 for grown in growth))
-    assert max(growth) < MIB
+    before = ranks.run(work, warm_up, 0)
+    for tenth in range(1, 11):
+        after = ranks.run(work, count // 10, tenth, timeout=120 + count / 500)
+        growth = [late - early for early, late in zip(before, after, strict=True)]
+        print(f"after {count // 10 * tenth}, each rank's growth in KiB:", [n >> 10 for n in growth])
+        assert max(growth) < MIB
 
     ranks.run(destroy)
     for rank, baseline in enumerate(baselines):
