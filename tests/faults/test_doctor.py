@@ -1,6 +1,9 @@
+import re
+
 import torch
 
-from harness.commands import python
+from harness.commands import ROOT, python
+from rsccl._doctor import SETTINGS
 
 
 def _doctor(*args, **env):
@@ -39,3 +42,7 @@ def test_an_extension_that_does_not_load_is_a_finding_and_no_crash():
     finished = _doctor(RSCCL_LOG="loud")
     assert finished.returncode == 1 and finished.stderr == ""
     assert "PROBLEM: RSCCL_LOG=loud is not valid; use one of off, " in finished.stdout
+
+
+def test_it_knows_the_settings_that_the_manual_lists():
+    assert set(re.findall(r"RSCCL_\w+", (ROOT / "docs/settings.md").read_text())) == set(SETTINGS)
