@@ -5,9 +5,14 @@ use super::Isa;
 use super::blocks::{Codec, Fp8, Int4, Int8, Values};
 use super::floats::{Bf16, F16};
 use super::numbers::Number;
+use crate::prefetch;
 use rsccl_core::DType;
 use rsccl_core::quantized::{BLOCK, Conversion, Format, Task};
 use std::slice;
+
+/// The processor's own prefetcher stops at every page boundary.
+const BLOCKS_AHEAD: usize = 6;
+const CACHE_LINE: usize = 64;
 
 /// Has the conditions of [`convert`].
 type Kernel = unsafe fn(&Conversion);
@@ -65,6 +70,9 @@ unsafe fn each_block<T: Number<Wide = f32>, C: Codec>(job: &Conversion) {
     for index in 0..job.count.div_ceil(BLOCK) {
         let (offset, count) = (index * block_bytes, BLOCK.min(job.count - index * BLOCK));
         let elements = (job.elements as *mut T).wrapping_add(index * BLOCK);
+        for line in (0..BLOCK * size_of::<T>()).step_by(CACHE_LINE) {
+            prefetch::for_reading(elements.wrapping_add(BLOCKS_AHEAD * BLOCK) as usize + line);
+        }
         let mut values = [0.; BLOCK];
         // SAFETY: the block lies within the elements, each run and the target.
         unsafe {
