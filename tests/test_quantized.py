@@ -135,6 +135,12 @@ def test_the_bits_are_the_same_on_any_hosts(launch, hosts):
         group.run(function)
 
 
+@pytest.mark.gpu
+def test_the_bits_are_the_same_on_a_shared_gpu(shared_gpu):
+    for function in (_all_reduce, _reduce_scatter):
+        shared_gpu(3).run(function)
+
+
 def _error(me, algo):
     inputs = normal(me.size, 100_000).to(me.device)
     exact = inputs.sum(0)

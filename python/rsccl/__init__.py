@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rsccl import _register
 
 if TYPE_CHECKING:
-    from rsccl import nccl, nvshmem
+    from rsccl import hooks, nccl, nvshmem
     from rsccl._communicator import Communicator
     from rsccl._local import LocalGroup
     from rsccl._native import Options, dump_trace, operation_counts
@@ -19,6 +19,7 @@ __all__ = [
     "LocalGroup",
     "Options",
     "dump_trace",
+    "hooks",
     "nccl",
     "nvshmem",
     "operation_counts",
