@@ -89,7 +89,8 @@ RankMain = Callable[[int, argparse.Namespace], None]
 def start_ranks(main: RankMain, args: argparse.Namespace) -> None:
     """Runs `main(rank, args)` on `args.ranks` new processes, under MPS if `args.mps`."""
     store = serve_store()
-    with mps() if args.mps else contextlib.nullcontext({}) as client:
+    with contextlib.ExitStack() as stack:
+        client = stack.enter_context(mps()) if args.mps else {}
         torch.multiprocessing.spawn(_enter_rank, (main, args, store.port, client), args.ranks)
 
 
