@@ -274,3 +274,25 @@ def test_a_timeout_names_the_skipped_call_of_a_burst_that_fills_the_queue(launch
     ranks = started(launch, timeout=3)
     for message in ranks.run(_run_far_ahead, [100_000, 3], timeout=LONG_ENOUGH):
         assert "#5 timed out on rank 0" in message and "waiting for rank 1" in message, message
+
+
+def _replay_after_the_failure(me):
+    failure(me)
+    me.state["graph"][0].replay()
+    torch.cuda.synchronize()
+
+
+def test_by_default_no_graph_replays_without_its_collectives(launch, path):
+    ranks = started(launch, env={}, path=path)
+    ranks.run(_capture)
+    os.kill(ranks.pids[1], signal.SIGKILL)
+    ranks.start(_replay_after_the_failure, on=[0])
+    assert ranks.exit_code(0, LONG_ENOUGH) == 1
+
+
+def test_by_default_a_failure_during_destroy_ends_the_process_too(launch):
+    ranks = started(launch, env={})
+    ranks.start(_finish_with_a_collective, on=[0])
+    time.sleep(0.5)
+    os.kill(ranks.pids[1], signal.SIGKILL)
+    assert ranks.exit_code(0, LONG_ENOUGH) == 1

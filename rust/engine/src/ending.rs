@@ -15,6 +15,7 @@ const CLOSING_GRACE: Duration = Duration::from_secs(1);
 /// How long kernels get to finish by themselves, and the other ranks to hear of the failure,
 /// before the process ends.
 const LAST_WORDS: Duration = Duration::from_millis(250);
+const REPLAY_POLL: Duration = Duration::from_millis(50);
 
 pub(crate) type AbortHooks = Mutex<BTreeMap<i64, Arc<dyn Fn() + Send + Sync>>>;
 
@@ -34,7 +35,6 @@ pub(crate) enum Closing {
     /// GPU work that a stream already relies on runs to its end: a program may finish with a
     /// collective that a slower rank has yet to reach.
     Destroy,
-    Drop,
     /// The operating system frees the rest, and sooner.
     Exit,
 }
@@ -50,7 +50,8 @@ impl Group {
     /// Fails the group on every rank, without waiting for pending work.
     pub fn abort(&self) {
         let state = &self.state;
-        if state.check_usable().is_ok() {
+        // A closing group is not spared: another thread may be waiting in `close`.
+        if state.process.is_current() && self.failure().is_none() {
             let rank = state.membership.rank;
             state.give_up(Error::new(ErrorKind::Aborted, format!("rank {rank} aborted the group")));
         }
@@ -100,20 +101,32 @@ impl State {
                 tracing::error!("{error}");
             }
         }
-        let is_stuck = self.gpu.fail(error);
-        self.borrowers.recall();
+        self.gpu.fail(error);
         match self.policy.stuck_work {
-            _ if self.is_given_up.load(Acquire) || !is_stuck => {}
-            StuckWork::Abort => {}
-            StuckWork::Leave => return self.gpu.abandon(),
-            StuckWork::EndProcess => {
-                std::thread::sleep(LAST_WORDS);
-                if self.gpu.fail(error) && !self.is_given_up.load(Acquire) {
-                    end_process(error);
+            StuckWork::Leave if !self.is_given_up.load(Acquire) => return self.gpu.abandon(),
+            // An aborted link would let a graph replay with its collectives left out, so it stays
+            // until no graph can use it.
+            StuckWork::EndProcess => loop {
+                self.end_process_if_stuck(error);
+                if self.is_given_up.load(Acquire) || !self.gpu.any_graph_lives() {
+                    break;
                 }
-            }
+                self.gpu.abandon();
+                std::thread::sleep(REPLAY_POLL);
+            },
+            _ => {}
         }
         self.gpu.abort();
+    }
+
+    fn end_process_if_stuck(&self, error: &Error) {
+        let is_stuck = || self.gpu.fail(error) && !self.is_given_up.load(Acquire);
+        if self.policy.stuck_work == StuckWork::EndProcess && is_stuck() {
+            std::thread::sleep(LAST_WORDS);
+            if is_stuck() {
+                end_process(error);
+            }
+        }
     }
 
     pub fn close(&self, closing: Closing) {
@@ -128,6 +141,9 @@ impl State {
         self.abort_hooks.lock().clear();
         self.borrowers.recall();
         if !(is_settled && is_sound()) {
+            if let Some(failure) = self.member.failure() {
+                self.end_process_if_stuck(failure);
+            }
             let pending =
                 || Error::new(ErrorKind::Aborted, "the group was destroyed with work pending");
             self.is_given_up.store(true, Release);

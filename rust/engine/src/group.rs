@@ -263,7 +263,7 @@ impl Group {
 impl Drop for Group {
     fn drop(&mut self) {
         if self.state.process.is_current() {
-            self.state.close(Closing::Drop);
+            self.state.close(Closing::Destroy);
             // SAFETY: the field is not used again.
             unsafe { ManuallyDrop::drop(&mut self.state) };
         }

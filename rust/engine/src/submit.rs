@@ -65,9 +65,8 @@ impl Group {
         if ops.len() > 1 && ops.iter().any(|op| op.kind == Kind::Barrier) {
             return Err(Error::invalid("a barrier cannot share a batch with other operations"));
         }
-        let claim = state.timeouts.claim();
         let is_timed = state.is_timed.load(Relaxed);
-        let wants_work = call.wants_work || is_timed || claim.is_some();
+        let wants_work = call.wants_work || is_timed || state.timeouts.has_unclaimed();
 
         let mut gpu_call = state.gpu_call(call, timeout);
         if let Some(gpu_call) = gpu_call.take_if(|_| first.kind == Kind::Barrier) {
@@ -88,7 +87,7 @@ impl Group {
         let Some(progress) = progress else { return Ok(None) };
         let sequence = sequence + u64::from(is_collective);
         let work = Work::new(state.clone(), progress, Signature::of(first), sequence, timeout);
-        if let Some(claim) = claim {
+        if let Some(claim) = state.timeouts.claim() {
             let state = state.clone();
             work.completion().on_finish(move |_| state.timeouts.release(claim));
         }

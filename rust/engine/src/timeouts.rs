@@ -37,8 +37,13 @@ impl Timeouts {
     }
 
     #[inline]
+    pub fn has_unclaimed(&self) -> bool {
+        self.unclaimed.load(Relaxed) > 0
+    }
+
+    #[inline]
     pub fn claim(&self) -> Option<Claim> {
-        (self.unclaimed.load(Relaxed) > 0).then(|| Claim(self.unclaimed.swap(0, Relaxed)))
+        self.has_unclaimed().then(|| Claim(self.unclaimed.swap(0, Relaxed)))
     }
 
     pub fn release(&self, claim: Claim) {

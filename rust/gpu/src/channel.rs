@@ -144,7 +144,8 @@ impl Channel {
                 let (ops, work) = (request.ops.to_vec(), work.clone());
                 backlog.push(Deferred { ops, inputs_ready, work, leg });
                 self.flights.add(flight);
-                return Ok(());
+                // A failure that came first may have passed this flight by.
+                return self.group.failure.get().cloned().map_or(Ok(()), Err);
             }
             _ => return Err(self.closed()),
         };

@@ -46,6 +46,11 @@ impl Transport {
         teardown::wait_for(&threads, TEARDOWN_LIMIT);
     }
 
+    /// Whether a CUDA graph holds one of the group's calls.
+    pub fn any_graph_lives(&self) -> bool {
+        self.channels().iter().any(|channel| channel.replays.any_graph_lives())
+    }
+
     /// Refuses calls from now on. Says whether the GPU holds unfinished work, whose results
     /// [`Self::abort`] would leave undefined.
     pub fn fail(&self, error: &Error) -> bool {

@@ -101,6 +101,9 @@ impl Work {
     /// The stream that runs the work, if the work is the last thing queued there.
     pub fn own_stream(&self, interrupt: Interrupt) -> Result<Option<Stream>> {
         self.promise(interrupt)?;
+        // The caller is about to make some stream wait for this one.
+        let device = self.legs[0].channel.seat.device;
+        device.enter().and_then(|_entered| device.marker.flush())?;
         Ok(match &self.legs[..] {
             [leg] if leg.launch.load(Acquire) == leg.channel.launches() => Some(leg.stream),
             _ => None,
