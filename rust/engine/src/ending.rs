@@ -102,6 +102,7 @@ impl State {
             }
         }
         self.gpu.fail(error);
+        self.borrowers.recall();
         match self.policy.stuck_work {
             StuckWork::Leave if !self.is_given_up.load(Acquire) => return self.gpu.abandon(),
             // An aborted link would let a graph replay with its collectives left out, so it stays
