@@ -42,7 +42,7 @@ pub struct World {
 
 impl World {
     pub fn allocate(&mut self, bytes: usize) -> usize {
-        let addr = self.memory.len().max(1).next_multiple_of(64);
+        let addr = self.memory.len().max(1);
         self.memory.resize(addr + bytes, 0xee);
         addr
     }

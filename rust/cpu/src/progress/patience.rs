@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 pub const SLICE: Duration = Duration::from_millis(20);
 /// Polls in a row before the clock is first read: most short waits end within them.
 const BLIND_SPINS: u32 = 16;
-const SPIN: Duration = Duration::from_micros(50);
+const SHORT_SPIN: Duration = Duration::from_micros(50);
 /// A yield that takes longer than this gave the core to another thread.
 const LONE_YIELD: Duration = Duration::from_micros(3);
 /// One that takes longer than this gave it to a thread that computes for a whole time slice.
@@ -47,24 +47,26 @@ pub fn note_local_ranks(ranks: usize) {
 pub struct Patience {
     spins: u32,
     idle_since: Option<Instant>,
-    /// How long to stay awake with nothing to do.
+    /// How long to spin, and how long to stay awake in all, with nothing to do.
+    spin: Duration,
     awake: Duration,
     asleep: bool,
 }
 
 impl Patience {
-    /// For a thread that has nothing else to do. Waking costs more than most waits last.
+    /// For a thread that has nothing else to do. Waking costs more than most waits last, and
+    /// a peer's one write to a socket can take hundreds of microseconds.
     pub const fn of_caller() -> Self {
-        Self::new(Duration::from_millis(1))
+        Self::new(Duration::from_micros(500), Duration::from_millis(1))
     }
 
     /// For a thread that competes with the program's own.
     pub const fn of_worker() -> Self {
-        Self::new(Duration::from_micros(100))
+        Self::new(SHORT_SPIN, Duration::from_micros(100))
     }
 
-    const fn new(awake: Duration) -> Self {
-        Self { spins: 0, idle_since: None, awake, asleep: false }
+    const fn new(spin: Duration, awake: Duration) -> Self {
+        Self { spins: 0, idle_since: None, spin, awake, asleep: false }
     }
 
     /// Whether it has run out, and nothing has moved since.
@@ -103,7 +105,7 @@ impl Patience {
                 }
             }
             if turn == Turn::Moved {
-                *self = Self::new(self.awake);
+                *self = Self::new(self.spin, self.awake);
             }
             if turn == Turn::Finished || left.is_zero() {
                 return turn == Turn::Finished;
@@ -126,8 +128,10 @@ impl Patience {
         let idle = now - *self.idle_since.get_or_insert(now);
         match COMPANY.get() {
             _ if self.asleep || idle >= self.awake => self.asleep = true,
-            Company::Nobody if idle < SPIN => std::hint::spin_loop(),
-            Company::Greedy { .. } if idle < SPIN && !OUTNUMBERED.load(Relaxed) => {
+            Company::Nobody if idle < SHORT_SPIN => std::hint::spin_loop(),
+            Company::Nobody | Company::Greedy { .. }
+                if idle < self.spin && !OUTNUMBERED.load(Relaxed) =>
+            {
                 std::hint::spin_loop();
             }
             Company::Greedy { until } if now < until => self.asleep = true,
