@@ -126,14 +126,16 @@ impl Patience {
     /// Lets a moment pass, unless it is time to sleep.
     fn stays_awake(&mut self, now: Instant) -> bool {
         let idle = now - *self.idle_since.get_or_insert(now);
-        match COMPANY.get() {
+        let company = COMPANY.get();
+        // On a contested core, the peer itself may be among those who are waiting for it.
+        let spin = match (company, OUTNUMBERED.load(Relaxed)) {
+            (Company::Nobody, false) => self.spin,
+            (Company::Nobody, true) | (Company::Greedy { .. }, false) => SHORT_SPIN,
+            _ => Duration::ZERO,
+        };
+        match company {
             _ if self.asleep || idle >= self.awake => self.asleep = true,
-            Company::Nobody if idle < SHORT_SPIN => std::hint::spin_loop(),
-            Company::Nobody | Company::Greedy { .. }
-                if idle < self.spin && !OUTNUMBERED.load(Relaxed) =>
-            {
-                std::hint::spin_loop();
-            }
+            _ if idle < spin => std::hint::spin_loop(),
             Company::Greedy { until } if now < until => self.asleep = true,
             _ => {
                 std::thread::yield_now();
