@@ -3,6 +3,7 @@
 import json
 import statistics
 from unittest import mock
+from xml.etree import ElementTree
 
 import pytest
 import torch.distributed as dist
@@ -83,6 +84,9 @@ def test_sizes_take_units_and_ranges():
         ("--mps", "--mps needs --device cuda"),
         ("--ranks=1 --ops=send_recv", "needs two ranks"),
         ("--json=/no/such/folder/out.json", "cannot write"),
+        ("--plot=/no/such/folder/out.svg", "cannot write"),
+        ("--plot=out.txt", "ending in .svg"),
+        ("--plot=out.svg --ops=barrier", "barrier has no size"),
     ],
 )
 def test_a_bad_request_is_refused_before_ranks_start(capsys, arguments, complaint):
@@ -90,3 +94,14 @@ def test_a_bad_request_is_refused_before_ranks_start(capsys, arguments, complain
         raise SystemExit(main(["bench", "--device=cpu", *arguments.split()]))
     assert refusal.value.code == 2
     assert complaint in capsys.readouterr().err
+
+
+def test_the_plot_has_a_panel_for_each_call_and_a_line_for_each_backend(tmp_path):
+    path = tmp_path / "latency.svg"
+    request = ["--device=cpu", "--ops=all_reduce,broadcast,barrier", "--sizes=4K,1K"]
+    python("-m", "rsccl", *QUICK, *request, f"--plot={path}")
+    labels = [text.text for text in ElementTree.parse(path).iterfind(".//{*}text")]
+
+    titles = [label for label in labels if label and "float32" in label]
+    assert titles == ["all_reduce, float32, blocking", "broadcast, float32, blocking"]
+    assert [labels.count(label) for label in ("rsccl", "gloo", "1 KiB", "4 KiB")] == [2] * 4

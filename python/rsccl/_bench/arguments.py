@@ -58,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=_seconds, default=120.0, help="of the groups (default: %(default)s s)")
     add("--mps", action="store_true", help="let ranks that share a GPU run side by side")
     add("--json", metavar="FILE", help="also write the results as JSON; - replaces the table")
+    add("--plot", metavar="FILE", help="also draw latency over size, as .svg, .png or .pdf")
 
 
 def parse_sizes(text: str) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from rsccl import _rig
+from rsccl._bench import plot
 from rsccl._bench.measure import measure
 from rsccl._bench.operations import OPERATIONS
 
@@ -52,8 +54,19 @@ def _settle(args: argparse.Namespace, launched: bool) -> None:
         if args.ops != list(OPERATIONS):
             raise _BadRequestError("send_recv needs two ranks")
         args.ops.remove("send_recv")
-    if args.json not in (None, "-") and os.environ.get("RANK", "0") == "0":
-        path = Path(args.json)
+    if os.environ.get("RANK", "0") == "0":
+        _check_outputs(args)
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    if args.plot is not None:
+        if Path(args.plot).suffix not in plot.SUFFIXES:
+            raise _BadRequestError(f"--plot takes a file ending in {', '.join(plot.SUFFIXES)}")
+        if args.ops == ["barrier"]:
+            raise _BadRequestError("--plot draws latency over size, and barrier has no size")
+        if importlib.util.find_spec("matplotlib") is None:
+            raise _BadRequestError("--plot needs matplotlib: pip install matplotlib")
+    for path in (Path(name) for name in (args.json, args.plot) if name not in (None, "-")):
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise _BadRequestError(f"cannot write {path}")
 

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from rsccl import _rig
+from rsccl._bench import plot
 from rsccl._bench.operations import OPERATIONS, Call, Data, is_right
 from rsccl._bench.results import Case, Result, Table, to_json
 from rsccl._bench.timing import Timer
@@ -40,6 +41,8 @@ def measure(args: argparse.Namespace) -> int:
         print(to_json(setup, found), end="", flush=True)
     elif reports and args.json is not None:
         Path(args.json).write_text(to_json(setup, found))
+    if reports and args.plot is not None:
+        plot.draw(args.plot, setup, found)
     dist.barrier()
     dist.destroy_process_group()
     return any(

@@ -17,6 +17,10 @@ class Case:
     mode: str
     bytes: int
 
+    @property
+    def title(self) -> str:
+        return f"{self.op}, {self.dtype}, {self.mode}"
+
 
 @dataclasses.dataclass
 class Result:
@@ -43,26 +47,30 @@ def format_size(size: int) -> str:
     return f"{size} B"
 
 
+def describe(setup: dict[str, Any]) -> list[str]:
+    ranks = f"{setup['ranks']} rank{'s' * (setup['ranks'] > 1)}"
+    lines = [f"{ranks} on {setup['hardware']}, torch {setup['torch']}"]
+    if setup["ranks_share_gpus"]:
+        sharing = "under MPS" if setup["mps"] else "in time slices"
+        lines += [f"Ranks share a GPU {sharing}, and NCCL uses sockets: no GPU link is measured."]
+    return lines
+
+
 class Table:
     """Prints results as they arrive."""
 
     def __init__(self, setup: dict[str, Any]) -> None:
         self._columns = GPU_COLUMNS if setup["device"] == "cuda" else GPU_COLUMNS[:-2]
         self._title = ""
-        ranks = f"{setup['ranks']} rank{'s' * (setup['ranks'] > 1)}"
-        print(f"{ranks} on {setup['hardware']}, torch {setup['torch']}")
-        if setup["ranks_share_gpus"]:
-            sharing = "under MPS" if setup["mps"] else "in time slices"
-            print(f"Ranks share a GPU {sharing}, and NCCL uses sockets: no GPU link is measured.")
+        print(*describe(setup), sep="\n")
         print(
             f"Medians of {setup['repeats']} turns; ratios are times over {setup['backends'][0]}'s."
         )
 
     def add(self, case: Case, results: list[Result]) -> None:
-        title = f"{case.op}, {case.dtype}, {case.mode}"
-        if title != self._title:
-            self._title = title
-            print(f"\n{title}\n{self._row(*self._columns)}")
+        if case.title != self._title:
+            self._title = case.title
+            print(f"\n{case.title}\n{self._row(*self._columns)}")
         for result in results:
             lead = (format_size(case.bytes), result.backend)
             if result.status == "ok":
