@@ -1,0 +1,161 @@
+"""The manual's code, run as it stands there. Each test supplies the names that its block uses."""
+
+import ctypes
+import re
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._symmetric_memory as symm_mem
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import rsccl
+from harness.commands import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def run(page, index, **given):
+    names = {"torch": torch, "dist": dist, "rsccl": rsccl, **given}
+    exec(blocks(ROOT / page)[index], names)
+    return names
+
+
+def test_no_python_block_lacks_a_test_here():
+    found = {page.name: len(blocks(page)) for page in PAGES if blocks(page)}
+    one_each = ["README.md", "migrating.md", "quantization.md", "settings.md", "testing.md"]
+    assert found == {"api.md": 4, "gpu.md": 2, **dict.fromkeys(one_each, 1)}
+
+
+def _initialize(me, page):
+    run(page, 0)
+    total = me.tensor([me.rank + 1])
+    dist.all_reduce(total)
+    return dist.get_backend(), total.item()
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/migrating.md"])
+def test_initializing(ranks, page):
+    assert ranks(2, backend=None).run(_initialize, page) == [("rsccl", 3)] * 2
+
+
+def _use_options(me):
+    group, total = run("docs/settings.md", 0)["group"], me.tensor([me.rank + 1])
+    dist.all_reduce(total, group=group)
+    dist.destroy_process_group(group)
+    return total.item()
+
+
+def test_options(ranks, device):
+    assert ranks(2, device).run(_use_options) == [3, 3]
+
+
+def _use_communicator(me):
+    x, total, everything = me.tensor([me.rank + 1]), me.tensor([0]), me.tensor([0, 0])
+    run("docs/api.md", 0, x=x, total=total, everything=everything)
+    return total.tolist(), everything.tolist()
+
+
+def test_communicator(ranks, device):
+    assert ranks(2, device).run(_use_communicator) == [([3], [1, 2])] * 2
+
+
+def _quantize(me):
+    tensor, whole = me.tensor([1.0] * 512), me.tensor([2.0 * me.rank] * 512)
+    part = me.tensor([0.0] * 256)
+    plain, sharded = (torch.nn.Linear(4, 4, device=tensor.device) for _ in range(2))
+    models = {
+        "ddp_model": torch.nn.parallel.DistributedDataParallel(plain),
+        "model": fully_shard(sharded, mesh=init_device_mesh(tensor.device.type, (2,))),
+    }
+    run("docs/quantization.md", 0, tensor=tensor, input=whole, output=part, **models)
+    torch.testing.assert_close(tensor, torch.full_like(tensor, 2))
+    torch.testing.assert_close(part, torch.ones_like(part))
+
+
+def test_quantization(ranks, device):
+    ranks(2, device).run(_quantize)
+
+
+def _choose_a_kernel(me):
+    with torch.device("cuda"):
+        comm = run("docs/gpu.md", 0, tensor=(ones := torch.ones(64)))["comm"]
+    shared = run("docs/gpu.md", 1, comm=comm)["tensor"].fill_(2)
+    comm.all_reduce(shared)
+    return ones.unique().tolist(), shared.unique().tolist()
+
+
+@pytest.mark.gpu
+def test_kernels(shared_gpu):
+    assert shared_gpu(2).run(_choose_a_kernel) == [([2], [4])] * 2
+
+
+def _lend_the_handle(me):
+    library, count = mock.Mock(), ctypes.c_int()
+    run("docs/api.md", 1, group=dist.group.WORLD, library=library)
+    pointer = ctypes.c_void_p(*library.set_communicator.call_args.args)
+    assert ctypes.CDLL("libnccl.so.2").ncclCommCount(pointer, ctypes.byref(count)) == 0
+    return count.value
+
+
+@pytest.mark.gpu
+def test_nccl_handle(ranks):
+    assert ranks(2, "cuda").run(_lend_the_handle) == [2, 2]
+
+
+def _register(me):
+    me.init("gloo")
+    tensor = symm_mem.empty(8, device="cuda")
+    given = {"gloo_group": dist.group.WORLD, "symm_mem": symm_mem, "tensor": tensor}
+    return run("docs/api.md", 2, **given)["memory"].world_size
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="registering needs torch 2.16")
+def test_registering_a_handle(ranks):
+    assert ranks(2, "cuda", None, env={"TORCH_SYMMMEM": "NCCL"}).run(_register) == [2, 2]
+
+
+def _use_two_gpus(me):
+    names = run("docs/api.md", 3, x=torch.ones(4, device="cuda:0"))
+    return names["x"].tolist(), names["y"].tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_local_group(ranks):
+    assert ranks(1, "cuda", None).run(_use_two_gpus) == [([2] * 4, [2] * 4)]
+
+
+def _sum_as_the_page_does(me):
+    return run("docs/testing.md", 0)["_sum"](me)
+
+
+def test_the_sample_test(ranks, device):
+    # Ranks cannot import a function that `exec` made, so each reads it from the page.
+    def start(*args):
+        return mock.Mock(run=lambda _: ranks(*args).run(_sum_as_the_page_does))
+
+    run("docs/testing.md", 0)["test_sum"](start, device)
+
+
+def test_the_rust_lines_are_those_of_an_example():
+    (block,) = blocks(ROOT / "docs/api.md", "rust")
+    example = (ROOT / "rust/engine/examples/estimate_pi.rs").read_text()
+    assert [line for line in block.splitlines() if line not in example] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
