@@ -36,7 +36,7 @@ def pytest_configure_node(node):
 
 
 def pytest_runtest_setup(item):
-    needs_gpu = item.get_closest_marker("gpu") or item.get_closest_marker("gpu_suite")
+    needs_gpu = any(marker.name.startswith("gpu") for marker in item.iter_markers())
     if needs_gpu and gpu_count() == 0:
         pytest.skip("needs a GPU")
 

@@ -1,6 +1,5 @@
 """rsccl's own all-reduce kernels, beside sums that torch makes in one process."""
 
-import fcntl
 import itertools
 import json
 import os
@@ -15,21 +14,14 @@ import rsccl
 from harness.commands import python
 from rsccl import _rig
 
-pytestmark = pytest.mark.gpu
+# These kernels fill the GPU while they wait. Beside another test's NCCL kernels, both get stuck.
+pytestmark = pytest.mark.gpu_alone
 
 IN_RANK_ORDER = ["broadcast_sum", "gather_sum", "two_shot"]
 KERNELS = [*IN_RANK_ORDER, "ring"]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 COUNTS = [0, 1, 7, 256, 4099, 70_001, 3_000_003]
 MARGIN = 8
-
-
-@pytest.fixture(autouse=True)
-def one_at_a_time(tmp_path_factory):
-    """A group's kernels are sized to fill the GPU, so those of two tests could block each other."""
-    with open(tmp_path_factory.getbasetemp().parent / "kernels.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 @pytest.fixture
