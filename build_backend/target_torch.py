@@ -38,15 +38,19 @@ def _target_pythons() -> list[str]:
     try:
         if (installer / "exe").resolve().name == "uv":
             return [_python_locked_by(installer)]
-        program = os.fsdecode((installer / "cmdline").read_bytes().partition(b"\0")[0])
+        program = _words(installer / "cmdline")[0]
+        variables = dict(word.partition("=")[::2] for word in _words(installer / "environ"))
     except OSError:
         return [sys.executable]
     # pip runs the backend with the target's interpreter. Other installers make a temporary
-    # environment, which heads the PATH, but are themselves run by the target's interpreter.
-    own = os.path.dirname(sys.executable)
-    path = os.pathsep.join(folder for folder in os.get_exec_path() if folder != own)
+    # environment, but are themselves run by the target's interpreter, as their own PATH found it.
+    path = variables.get("PATH")
     python = shutil.which(program, path=path) if Path(program).name.startswith("python") else None
     return [sys.executable, python] if python else [sys.executable]
+
+
+def _words(file: Path) -> list[str]:
+    return os.fsdecode(file.read_bytes()).split("\0")
 
 
 def _python_locked_by(uv: Path) -> str:
