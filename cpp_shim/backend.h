@@ -106,7 +106,8 @@ class Backend final : public c10d::Backend {
  private:
   WorkPtr runNow(c10::ArrayRef<Operation> operations, const Manner& manner);
   WorkPtr submit(Batch& batch, const Manner& manner);
-  std::unique_ptr<at::RecordFunction> startRange(const Batch& batch) const;
+  WorkPtr submitProfiled(Batch& batch, const Manner& manner, at::StepCallbacks callbacks);
+  WorkPtr launch(Batch& batch, const Manner& manner, std::unique_ptr<at::RecordFunction> range);
   void callHookAfter(Work& work);
   std::optional<Batch> takeCoalesced();
   void keepCoalesced(Batch batch);

@@ -1,5 +1,5 @@
-// The one path from torch's calls to the engine, with what rides on it: coalescing, the profiler
-// and completion hooks.
+// The one path from torch's calls to the engine, with what rides on it: coalescing and
+// completion hooks.
 #include <c10/util/ScopeExit.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -35,7 +35,14 @@ Backend::WorkPtr Backend::submit(Batch& batch, const Manner& manner) {
   if (batch.descriptors.empty()) {
     return c10::make_intrusive<Work>(nullptr, manner.type, at::kCPU, Holdings());
   }
-  auto range = startRange(batch);
+  if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) {
+    return submitProfiled(batch, manner, std::move(*callbacks));
+  }
+  return launch(batch, manner, nullptr);
+}
+
+Backend::WorkPtr Backend::launch(Batch& batch, const Manner& manner,
+                                 std::unique_ptr<at::RecordFunction> range) {
   const auto device = batch.device.value_or(at::kCPU);
   // Torch's registry of work in flight cannot hold a null.
   ffi::Call call{
@@ -74,24 +81,6 @@ Backend::WorkPtr Backend::submit(Batch& batch, const Manner& manner) {
     callHookAfter(*work);
   }
   return work;
-}
-
-std::unique_ptr<at::RecordFunction> Backend::startRange(const Batch& batch) const {
-  auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
-  if (!callbacks) {
-    return nullptr;
-  }
-  auto range = std::make_unique<at::RecordFunction>(std::move(*callbacks));
-  const auto& first = batch.descriptors[0];
-  const bool takesAnySource = first.kind == ffi::Kind::Recv && !first.has_peer;
-  const auto title =
-      name_ + ":" + std::string(takesAnySource ? "recvAnySource" : ffi::operation_name(first.kind));
-  const auto& [results, others, standIns] = batch.holdings;
-  const auto& shown = others.empty() ? results : others;
-  const std::vector<c10::IValue> inputs(shown.begin(), shown.end());
-  range->_setAsync();
-  range->before(title, c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
-  return range;
 }
 
 std::optional<Batch> Backend::takeCoalesced() {

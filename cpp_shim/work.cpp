@@ -54,6 +54,7 @@ Work::~Work() {
 }
 
 void Work::start(std::unique_ptr<at::RecordFunction> range) {
+  isProfiled_ = range != nullptr;
   const bool hasStandIns = !holdings_.standIns.empty();
   if (device_.is_cpu()) {
     range_ = std::move(range);
@@ -145,6 +146,10 @@ std::vector<at::Tensor> Work::result() {
 }
 
 bool Work::wait(std::chrono::milliseconds timeout) {
+  return isProfiled_ ? waitProfiled(timeout) : await(timeout);
+}
+
+bool Work::await(std::chrono::milliseconds timeout) {
   if (c10d::allow_inflight_collective_as_graph_input()) {
     c10d::unregister_work(c10::intrusive_ptr<Work>::reclaim_copy(this));
   }

@@ -52,6 +52,8 @@ class Work final : public c10d::Work {
     bool isClaimed = false;
   };
 
+  bool await(std::chrono::milliseconds timeout);
+  bool waitProfiled(std::chrono::milliseconds timeout);
   ffi::Category poll() const;
   Future promise(Promise& promise, const c10::TypePtr& type);
   void conclude();
@@ -64,6 +66,7 @@ class Work final : public c10d::Work {
   c10::Device device_;
   Holdings holdings_;
   std::unique_ptr<at::RecordFunction> range_;
+  bool isProfiled_ = false;
   std::once_flag copiedBack_;
   // The end of what torch itself runs on the GPU after the engine's part, and its stream.
   std::optional<std::pair<c10::Event, c10::Stream>> epilogue_;

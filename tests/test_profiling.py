@@ -1,6 +1,7 @@
 """Operations show in torch.profiler and in NVTX, with their sizes."""
 
 import contextlib
+import json
 import re
 import subprocess
 from unittest import mock
@@ -40,6 +41,24 @@ def _profile(me):
 def test_the_profiler(ranks, device):
     for events in ranks(2, device).run(_profile):
         assert events == [("rsccl:all_reduce", [[3, 5]]), ("rsccl:broadcast", [[7]])]
+
+
+def _described_calls(me, folder):
+    path = folder / f"{me.rank}.json"
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        dist.all_gather_into_tensor(me.tensor([0.0] * 6), me.tensor([1.0] * 3))
+        dist.all_reduce(me.tensor([1] * 7), async_op=True).wait()
+    profile.export_chrome_trace(str(path))
+    events = json.loads(path.read_text())["traceEvents"]
+    return [event["args"] for event in events if event["name"] == "record_param_comms"]
+
+
+def test_a_trace_gives_each_calls_group_and_sizes(ranks, device, tmp_path):
+    fields = ["Collective name", "In msg nelems", "Out msg nelems", "dtype", "Process Group Ranks"]
+    for gather, total, wait in ranks(2, device).run(_described_calls, tmp_path):
+        assert [gather[field] for field in fields] == ["all_gather", 3, 6, "Float", "[0, 1]"]
+        assert [total[field] for field in fields] == ["allreduce", 7, 7, "Long", "[0, 1]"]
+        assert (total["Process Group Description"], wait[fields[0]]) == ("default_pg", "wait")
 
 
 def _emit_nvtx(me):
