@@ -14,7 +14,7 @@ import rsccl
 from harness.commands import python
 from rsccl import _rig
 
-# These kernels fill the GPU while they wait. Beside another test's NCCL kernels, both get stuck.
+# These kernels take most of the GPU while they wait, so two tests' could block each other.
 pytestmark = pytest.mark.gpu_alone
 
 IN_RANK_ORDER = ["broadcast_sum", "gather_sum", "two_shot"]
@@ -141,6 +141,22 @@ def test_many_calls_back_to_back_with_ranks_out_of_step(ranks, overlapping):
     overlapping(3)
     calls = int(os.environ.get("RSCCL_TEST_CALLS", "100000"))
     assert ranks(3, "cuda").run(_back_to_back, calls, timeout=600) == [0] * 3
+
+
+def _sum_after_a_late_product(me):
+    comm, tensor = rsccl.Communicator.of(), torch.ones(1 << 22, device="cuda")
+    matrix = torch.ones(2048, 2048, dtype=torch.bfloat16, device="cuda")
+    comm.all_reduce(tensor, algo="two_shot")
+    if me.rank == 0:
+        time.sleep(0.5)
+        tensor += (matrix @ matrix)[0, 0]
+    comm.all_reduce(tensor, algo="two_shot")
+    return tensor.unique().tolist()
+
+
+def test_a_late_rank_can_compute_while_the_others_wait(ranks, overlapping):
+    overlapping(3)
+    assert ranks(3, "cuda").run(_sum_after_a_late_product) == [[9 + 2048]] * 3
 
 
 def _whole_and_in_pieces(me):

@@ -65,7 +65,7 @@ impl Transport {
             let arena = match neighbours(channel) {
                 Ok(known) => {
                     self.meet(channel, "arena", op, call.timeout, call.interrupt, |exchange| {
-                        Arena::share(exchange, known.resident_blocks)
+                        Arena::share(exchange, known.waiting_blocks)
                     })?
                 }
                 Err(apart) => Err(apart),

@@ -39,10 +39,10 @@ pub struct Arena {
 
 impl Arena {
     /// The errors are those of [`Region::share`].
-    pub fn share(exchange: &Exchange, resident_blocks: usize) -> Result<Result<Self>> {
+    pub fn share(exchange: &Exchange, waiting_blocks: usize) -> Result<Result<Self>> {
         let abort = exchange.seat.device.word()?;
         abort.get().store(0, Relaxed);
-        let lanes = resident_blocks.min(MOST_LANES);
+        let lanes = waiting_blocks.min(MOST_LANES);
         // The size of `Lane` in `kernels/lanes.cuh`.
         let lane_bytes = 256 + 2 * (STAGING_ROWS + exchange.seat.size) * ROW_BYTES;
         Ok(Region::share(exchange, lanes * lane_bytes)?.map(|region| Self { region, lanes, abort }))

@@ -22,8 +22,8 @@ struct Card {
 pub struct Neighbours {
     /// NCCL would refuse these ranks.
     pub need_mailboxes: bool,
-    /// How many blocks each rank can keep on its GPU beside those of the ranks that share it.
-    pub resident_blocks: usize,
+    /// How many blocks a kernel that waits for peers may have.
+    pub waiting_blocks: usize,
     /// What a tuning table must have been measured on.
     pub hardware: String,
     /// Whether a kernel that waits for a peer leaves that peer free to run.
@@ -48,7 +48,7 @@ impl Neighbours {
         let need_mailboxes =
             cards.iter().any(|card| cards.iter().filter(|c| are_twins(c, card)).count() > 1);
         let kernels_overlap = cards.iter().all(|card| card.gpu.under_mps || sharers(card) == 1);
-        let resident = cards.iter().map(|card| 2 * card.gpu.multiprocessors / sharers(card));
+        let blocks = cards.iter().map(|c| waiting_blocks(c.gpu.multiprocessors, sharers(c)));
 
         let name = |card: &Card| format!("{} {:08x}", card.gpu.name, card.gpu.uuid >> 96);
         let mut gpus: Vec<_> = cards.iter().map(name).collect();
@@ -62,8 +62,8 @@ impl Neighbours {
             if need_mailboxes { ", without NCCL" } else { "" },
         );
         let table = cards[0].tables.iter().find(|table| table.hardware == hardware).cloned();
-        let resident_blocks = resident.min().unwrap_or(1).max(1);
-        Self { need_mailboxes, resident_blocks, hardware, kernels_overlap, table }
+        let waiting_blocks = blocks.min().unwrap_or(1);
+        Self { need_mailboxes, waiting_blocks, hardware, kernels_overlap, table }
     }
 
     /// The kernel that "auto" means for `op`, if it does not mean the channel's own link.
@@ -83,6 +83,12 @@ impl Neighbours {
         };
         (chosen.uses_peer_memory() && chosen.objection(op, size, true).is_none()).then_some(chosen)
     }
+}
+
+/// A late rank may have a kernel to run first that can share no multiprocessor with a waiting
+/// block. So the other ranks' blocks leave a quarter of them empty, which has room for a cluster.
+fn waiting_blocks(multiprocessors: usize, sharers: usize) -> usize {
+    (multiprocessors * 3 / 4 / (sharers - 1).max(1)).max(1)
 }
 
 #[cfg(test)]
@@ -111,6 +117,12 @@ mod tests {
 
     fn all_reduce(dtype: DType) -> Op {
         Op { input: Parts::Whole(Buffer { addr: 8, count: 4 }), ..Op::new(Kind::AllReduce, dtype) }
+    }
+
+    #[test]
+    fn waiting_ranks_leave_a_late_one_empty_multiprocessors() {
+        assert_eq!([1, 2, 3, 4, 8].map(|ranks| waiting_blocks(132, ranks)), [99, 99, 49, 33, 14]);
+        assert_eq!(waiting_blocks(4, 8), 1);
     }
 
     #[test]
