@@ -28,6 +28,12 @@ def test_a_rank_that_never_calls_is_named_with_its_last_operation(launch, layout
     expect(ranks.run(caught, all_reduce, on=[1]), *phrases)
 
 
+def _all_reduce_twice(me):
+    """The first call may succeed, with what the peers sent before they gave up."""
+    all_reduce(me)
+    all_reduce(me)
+
+
 def test_a_stopped_rank_is_named_and_hears_of_it_on_waking(launch, layout):
     ranks = launch(3, env=layout)
     ranks.run(barrier)
@@ -36,7 +42,7 @@ def test_a_stopped_rank_is_named_and_hears_of_it_on_waking(launch, layout):
     phrases = [CALL, "waiting for rank 0.", "is stopped (", "last known operation was barrier() #1"]
     expect(ranks.run(caught, all_reduce, on=[1, 2]), *phrases)
     os.kill(ranks.pids[0], signal.SIGCONT)
-    expect(ranks.run(caught, all_reduce, on=[0]), *phrases)
+    expect(ranks.run(caught, _all_reduce_twice, on=[0]), *phrases)
 
 
 def test_a_slow_rank_earns_one_warning_and_is_not_declared_dead(launch, layout):

@@ -1,5 +1,6 @@
 """Torch's own distributed tests, under the name "rsccl" and under the names that it can serve."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -43,6 +44,10 @@ def test_cpu(ranks, backend, name):
     _run_on_rsccl(ranks, "cpu", backend, name)
 
 
+def _cause(failure):
+    return re.search(r"\w*Error: .{0,100}|did not answer|died|$", str(failure))[0]
+
+
 @pytest.mark.gpu_suite
 @pytest.mark.parametrize("name", names()["cuda"])
 @pytest.mark.parametrize("backend", ["rsccl", "nccl"])
@@ -50,13 +55,14 @@ def test_cuda(ranks, backend, name):
     """Some tests need GPUs that really differ, so a failure counts unless torch's backend fails."""
     try:
         _run_on_rsccl(ranks, "cuda", backend, name)
-    except RankFailure:
+    except RankFailure as ours:
         for reference in ("nccl", "gloo"):
             try:
                 _run(ranks, "cuda", reference, name, replace=False)
                 break
             except pytest.skip.Exception:
                 continue
-            except RankFailure:
-                pytest.skip(f"{reference} fails it too on this machine")
+            except RankFailure as theirs:
+                causes = f"{_cause(theirs)}; rsccl: {_cause(ours)}"
+                pytest.skip(f"{reference} fails it too on this machine: {causes}")
         raise
