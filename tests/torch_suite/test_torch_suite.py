@@ -1,18 +1,18 @@
 """Torch's own distributed tests, under the name "rsccl" and under the names that it can serve."""
 
-import re
-import tempfile
-from pathlib import Path
-
 import pytest
 
-from harness import RankFailure
+from rsccl import _rig
 from torch_suite import names, run_test
 
 EXCEPTED = {
     "test_ddp_logging_data_cpu": "it expects gloo's threads, and torch logs a plugin as 'custom'",
+    "test_nccl_high_priority_stream": "it builds torch's ProcessGroupNCCL itself, on a fixed port",
 }
-# These expect gloo's words. They run unchanged, except that they expect rsccl's.
+NEED_TWO_GPUS = dict.fromkeys(
+    ["test_ddp_device", "test_ddp_logging_data_gpu"], "it expects rank 1 to be on GPU 1"
+)
+# These expect gloo's or nccl's words. They run unchanged, except that rsccl's are accepted too.
 REWORDED = dict.fromkeys(
     [
         "test_barrier_timeout_full_group",
@@ -21,48 +21,34 @@ REWORDED = dict.fromkeys(
         "test_monitored_barrier_gloo_subgroup",
     ],
     r"barrier\(\) #\d+ timed out on rank 0 .* waiting for rank 1",
+) | dict.fromkeys(
+    [
+        "test_monitored_barrier_allreduce_hang",
+        "test_monitored_barrier_allreduce_hang_wait_all_ranks",
+    ],
+    r"all_reduce\(.*timed out on rank 1",
 )
 
 
-def _run(ranks, device, backend, name, replace, message=None):
-    env = {"BACKEND": backend, "RSCCL_REPLACE": backend if replace else ""}
-    with tempfile.TemporaryDirectory() as folder:
-        for part in ("barrier", "test_dir"):
-            Path(folder, part).mkdir()
-        ranks(2, device, None, env=env).run(run_test, name, Path(folder), message, timeout=60)
-
-
-def _run_on_rsccl(ranks, device, backend, name):
+def _run(ranks, device, backend, name, folder):
     if reason := EXCEPTED.get(name):
         pytest.skip(reason)
-    _run(ranks, device, backend, name, replace=backend != "rsccl", message=REWORDED.get(name))
+    for part in ("barrier", "test_dir"):
+        (folder / part).mkdir()
+    env = {"BACKEND": backend, "RSCCL_REPLACE": "" if backend == "rsccl" else backend}
+    ranks(2, device, None, env=env).run(run_test, name, folder, REWORDED.get(name), timeout=60)
 
 
 @pytest.mark.parametrize("name", names()["cpu"])
 @pytest.mark.parametrize("backend", ["rsccl", "gloo"])
-def test_cpu(ranks, backend, name):
-    _run_on_rsccl(ranks, "cpu", backend, name)
-
-
-def _cause(failure):
-    return re.search(r"\w*Error: .{0,100}|did not answer|died|$", str(failure))[0]
+def test_cpu(ranks, backend, name, tmp_path):
+    _run(ranks, "cpu", backend, name, tmp_path)
 
 
 @pytest.mark.gpu_suite
 @pytest.mark.parametrize("name", names()["cuda"])
 @pytest.mark.parametrize("backend", ["rsccl", "nccl"])
-def test_cuda(ranks, backend, name):
-    """Some tests need GPUs that really differ, so a failure counts unless torch's backend fails."""
-    try:
-        _run_on_rsccl(ranks, "cuda", backend, name)
-    except RankFailure as ours:
-        for reference in ("nccl", "gloo"):
-            try:
-                _run(ranks, "cuda", reference, name, replace=False)
-                break
-            except pytest.skip.Exception:
-                continue
-            except RankFailure as theirs:
-                causes = f"{_cause(theirs)}; rsccl: {_cause(ours)}"
-                pytest.skip(f"{reference} fails it too on this machine: {causes}")
-        raise
+def test_cuda(ranks, backend, name, tmp_path):
+    if name in NEED_TWO_GPUS and _rig.gpu_count() < 2:
+        pytest.skip(NEED_TWO_GPUS[name])
+    _run(ranks, "cuda", backend, name, tmp_path)

@@ -40,7 +40,7 @@ def names():
 def run_test(me, name, folder, message):
     """Does for one rank what the suite's own launcher would, but leaves the process running.
 
-    `message`, unless None, replaces the patterns that the test expects errors to match.
+    `message`, unless None, is a second pattern that the errors which the test expects may match.
     """
     from torch.testing._internal.common_distributed import TEST_SKIPS
     from torch.testing._internal.common_utils import set_rng_seed
@@ -50,8 +50,8 @@ def run_test(me, name, folder, message):
     if getattr(getattr(case, name), "__unittest_skip__", False):
         pytest.skip(getattr(case, name).__unittest_skip_why__)
     if message is not None:
-        case.assertRaisesRegex = lambda kind, _: unittest.TestCase().assertRaisesRegex(
-            kind, message
+        case.assertRaisesRegex = lambda kind, theirs: unittest.TestCase().assertRaisesRegex(
+            kind, f"{theirs}|{message}"
         )
     case.rank, case.file_name = me.rank, str(folder / "store")
     suite.INIT_METHOD, suite.Barrier.barrier_id = f"file://{folder / 'second-store'}", 0
@@ -82,6 +82,8 @@ def _load(me):
         suite.own_gpu = functools.partial(_own_gpu, me.device)
         tree = ast.fix_missing_locations(_WrapDevices().visit(tree))
     exec(compile(tree, SOURCE, "exec"), vars(suite))
+    # Where torchvision is installed, some tests add a ResNet-50 and take over a minute.
+    suite.HAS_TORCHVISION = False
     return suite
 
 
@@ -101,6 +103,8 @@ def _own_gpu(device, value):
     """`device` in place of whichever GPU `value` names."""
     if isinstance(value, list):
         return [_own_gpu(device, item) for item in value]
+    if isinstance(value, dict):
+        return {key: _own_gpu(device, item) for key, item in value.items()}
     if type(value) is int:
         return device.index
     if isinstance(value, str | torch.device) and str(value).startswith("cuda:"):
@@ -111,7 +115,7 @@ def _own_gpu(device, value):
 class _WrapDevices(ast.NodeTransformer):
     """The suite takes a rank for a GPU's index. This sends those values through `own_gpu`."""
 
-    FUNCTIONS = ("cuda", "to", "device", "set_device", "synchronize", "set_device_index")
+    FUNCTIONS = ("cuda", "to", "device", "set_device", "synchronize", "set_device_index", "Stream")
     KEYWORDS = ("device", "device_id", "device_ids", "output_device", "map_location")
 
     def visit_Call(self, call):
