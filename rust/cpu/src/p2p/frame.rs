@@ -12,7 +12,8 @@ pub const WINDOW: usize = 1 << 20;
 /// How many of one sender's longer messages can be announced and unmatched.
 pub const MAX_OFFERS: usize = 1 << 16;
 
-pub const FRAME_BYTES: usize = 32;
+/// A whole cache line, so that the payload behind a frame stays aligned for copying.
+pub const FRAME_BYTES: usize = 64;
 
 /// What a receive is matched and compared with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,10 +88,15 @@ pub fn malformed() -> io::Error {
 }
 
 /// Collects a frame that may arrive in fragments.
-#[derive(Default)]
 pub struct FrameReader {
     bytes: [u8; FRAME_BYTES],
     filled: usize,
+}
+
+impl Default for FrameReader {
+    fn default() -> Self {
+        Self { bytes: [0; FRAME_BYTES], filled: 0 }
+    }
 }
 
 impl FrameReader {

@@ -11,8 +11,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 
-/// An envelope as little-endian words.
-type Header = [u64; 4];
+/// An envelope as little-endian words, padded to a cache line. The kernel copies a payload up to
+/// twice as slowly when the header shifts it by part of a line.
+type Header = [u64; 8];
 const HEADER: usize = size_of::<Header>();
 
 pub struct Messages {
@@ -128,7 +129,7 @@ impl Queue {
 
     fn push(&mut self, envelope: Envelope, addr: usize) {
         let Envelope { stamp: Stamp([codes, count, splits]), bytes } = envelope;
-        let header = [codes, count, splits, bytes].map(u64::to_le);
+        let header = [codes, count, splits, bytes, 0, 0, 0, 0].map(u64::to_le);
         self.messages.push_back(Message {
             envelope,
             header,
@@ -163,7 +164,7 @@ impl Queue {
 
 impl Message {
     fn check(&self, receiver: Rank, sender: Rank) -> Step {
-        let [codes, count, splits, bytes] = self.header.map(u64::from_le);
+        let [codes, count, splits, bytes, ..] = self.header.map(u64::from_le);
         self.envelope.check(
             receiver,
             sender,
@@ -220,7 +221,7 @@ mod tests {
         }
 
         #[test]
-        fn no_changed_envelope_is_accepted(flip in 0..HEADER, len in 0..50usize) {
+        fn no_changed_envelope_is_accepted(flip in 0..size_of::<Envelope>(), len in 0..50usize) {
             let (mut sent, mut received) = ([vec![1; len]], [vec![0; len]]);
             let (mut sends, mut receives) = (queue(&mut sent), queue(&mut received));
             prop_assert!(relay(&mut sends, &mut receives, HEADER, Some(flip)).is_err());
