@@ -10,7 +10,12 @@ EXCEPTED = {
     "test_nccl_high_priority_stream": "it builds torch's ProcessGroupNCCL itself, on a fixed port",
 }
 NEED_TWO_GPUS = dict.fromkeys(
-    ["test_ddp_device", "test_ddp_logging_data_gpu"], "it expects rank 1 to be on GPU 1"
+    [
+        "test_ddp_device",
+        "test_ddp_hook_parity_allreduce_process_group",
+        "test_ddp_logging_data_gpu",
+    ],
+    "it expects rank 1 to be on GPU 1",
 )
 # These expect gloo's or nccl's words. They run unchanged, except that rsccl's are accepted too.
 REWORDED = dict.fromkeys(

@@ -19,6 +19,8 @@ SOURCE = Path(torch.__file__).parents[1].joinpath(*MODULE.split(".")).with_suffi
 GPU_GUARDS = ("skip_if_no_gpu", "skip_if_lt_x_gpu")
 # These tests use the GPU under nccl, and the CPU otherwise.
 NCCL_GUARDS = ("nccl_skip_if_lt_x_gpu", "require_n_gpus_for_nccl_backend")
+# Under file:// it reloads a static-graph DDP model in mid-training, which goes wrong on gloo too.
+NOT_FROM_A_FILE = ("test_DistributedDataParallel",)
 
 
 @functools.cache
@@ -54,7 +56,8 @@ def run_test(me, name, folder, message):
             kind, f"{theirs}|{message}"
         )
     case.rank, case.file_name = me.rank, str(folder / "store")
-    suite.INIT_METHOD, suite.Barrier.barrier_id = f"file://{folder / 'second-store'}", 0
+    suite.INIT_METHOD = "env://" if name in NOT_FROM_A_FILE else f"file://{folder / 'second-store'}"
+    suite.Barrier.barrier_id = 0
     debug_level = dist.get_debug_level()
     timeout = timedelta(seconds=suite.CUSTOM_PG_TIMEOUT.get(name, 30))
     with mock.patch.dict(os.environ, TEMP_DIR=str(folder)):
