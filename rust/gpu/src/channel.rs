@@ -54,7 +54,9 @@ pub struct Channel {
     pub stream: Pooled<Stream>,
     /// Held during every call that needs the communicator to itself.
     pub line: Mutex<Line>,
-    /// The link until it is freed, for the calls that may run beside another.
+    /// Held while the connecting thread is in NCCL, which must not hold up the line.
+    pub warming_up: Mutex<()>,
+    /// The link, for the calls that may run beside another. Whoever takes it out frees it.
     pub link: RwLock<Option<Link>>,
     /// Where the channel's ranks meet in the store.
     pub key: String,
@@ -87,6 +89,7 @@ impl Channel {
             peer,
             stream: device.stream(group.config.high_priority_stream)?,
             line: Mutex::new(Line::Connecting(Vec::new())),
+            warming_up: Mutex::default(),
             link: RwLock::default(),
             key,
             neighbours: OnceLock::new(),

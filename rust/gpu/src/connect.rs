@@ -45,10 +45,14 @@ fn connect(channel: &Channel) -> Result<()> {
 
     let nccl = seat.device.nccl;
     let comm = nccl.connect(share_id(&exchange)?, seat.rank, seat.size, &group.config.nccl)?;
-    *channel.link.write() = Some(Link::Nccl(comm));
-    if let Err(error) = warm_up(channel, comm) {
-        channel.link.write().take();
-        return nccl.abort(comm).and(Err(error));
+    let warmed_up = {
+        let _warming_up = channel.warming_up.lock();
+        *channel.link.write() = Some(Link::Nccl(comm));
+        warm_up(channel, comm)
+    };
+    if let Err(error) = warmed_up {
+        let ours = channel.link.write().take();
+        return ours.map_or(Ok(()), |_| nccl.abort(comm)).and(Err(error));
     }
     channel.open(Link::Nccl(comm))?.map_or(Ok(()), |_unwanted| nccl.abort(comm))
 }

@@ -3,16 +3,15 @@
 
 use crate::channel::{Channel, Line, Link};
 use crate::pace::poll_for;
-use parking_lot::RwLock;
+use parking_lot::{MutexGuard, RwLock};
 use rsccl_core::Result;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-/// How long a call that is inside NCCL gets to leave before its communicator is freed under it.
+/// How long a call that is inside NCCL gets to leave before it is told to give up.
 const LAUNCH_GRACE: Duration = Duration::from_millis(100);
-const REVOKED_LAUNCH_GRACE: Duration = Duration::from_secs(2);
 const GRAPH_POLL: Duration = Duration::from_millis(50);
 
 /// Whether the process is exiting. Threads hold it shared while they are inside NCCL.
@@ -58,17 +57,36 @@ fn end(channel: &Channel, ending: Ending) -> Result<()> {
             mailboxes.abort()?;
         }
     }
-    let Some(link) = seize(channel) else { return Ok(()) };
-    if let (Ending::Abort, Link::Nccl(comm)) = (ending, &link) {
-        unless_exiting(|| device.nccl.abort(*comm))?;
+    let close = |mut line: MutexGuard<Line>| std::mem::replace(&mut *line, Line::Closed);
+    let is_in_use = match channel.line.try_lock_for(LAUNCH_GRACE).map(close) {
+        Some(Line::Closed) => return Ok(()),
+        Some(Line::Open(_)) => false,
+        Some(Line::Connecting(_)) | None => true,
+    };
+    let vacate = || {
+        close(channel.line.lock());
+        drop(channel.warming_up.lock());
+    };
+    let link = channel.link.write().take();
+    match link {
+        Some(Link::Nccl(comm)) if is_in_use => {
+            unless_exiting(|| device.nccl.abort_in_use(comm, &vacate))?;
+        }
+        Some(Link::Nccl(comm)) if ending == Ending::Abort => {
+            unless_exiting(|| device.nccl.abort(comm))?;
+        }
+        _ => vacate(),
     }
+    // A link that is still being made is freed by the thread that makes it.
+    let Some(link) = link else { return Ok(()) };
+    let destroys = ending == Ending::Destroy && !is_in_use;
     while channel.replays.any_graph_lives() {
         std::thread::sleep(GRAPH_POLL);
     }
     // Freeing peer memory must not begin once the process is exiting, either.
     let owned = ManuallyDrop::new((link, channel.arena.write().take()));
     unless_exiting(|| match ManuallyDrop::into_inner(owned) {
-        (Link::Nccl(comm), _arena) if ending == Ending::Destroy => device.nccl.destroy(comm),
+        (Link::Nccl(comm), _arena) if destroys => device.nccl.destroy(comm),
         _ => Ok(()),
     })
 }
@@ -76,25 +94,4 @@ fn end(channel: &Channel, ending: Ending) -> Result<()> {
 fn unless_exiting(free: impl FnOnce() -> Result<()>) -> Result<()> {
     let exiting = EXITING.read_recursive();
     if *exiting { Ok(()) } else { free() }
-}
-
-/// Closes the line and takes its link. One that is still connecting is left to its thread.
-fn seize(channel: &Channel) -> Option<Link> {
-    let revoke = || {
-        if let Some(Link::Nccl(comm)) = *channel.link.read() {
-            channel.seat.device.nccl.revoke(comm);
-        }
-    };
-    let line = channel.line.try_lock_for(LAUNCH_GRACE).or_else(|| {
-        revoke();
-        channel.line.try_lock_for(REVOKED_LAUNCH_GRACE)
-    });
-    match line.map(|mut line| std::mem::replace(&mut *line, Line::Closed)) {
-        Some(Line::Connecting(_)) => {
-            revoke();
-            None
-        }
-        Some(Line::Closed) => None,
-        Some(Line::Open(_)) | None => channel.link.write().take(),
-    }
 }

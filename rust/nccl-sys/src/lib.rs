@@ -165,7 +165,6 @@ api! {
         comm_deregister = "ncclCommDeregister" (Comm, usize) -> Status;
     }
     optional {
-        comm_revoke = "ncclCommRevoke" (Comm, c_int);
         comm_window_register = "ncclCommWindowRegister" (Comm, Addr, usize, *mut usize, c_int);
         comm_window_deregister = "ncclCommWindowDeregister" (Comm, usize);
     }

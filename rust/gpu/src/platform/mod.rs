@@ -112,7 +112,7 @@ pub struct Registration {
     pub symmetric: bool,
 }
 
-/// NCCL. One thread at a time may use a communicator, but for `async_error` and `revoke`.
+/// NCCL. One thread at a time may use a communicator, but for `async_error` and `abort_in_use`.
 pub trait Nccl: Send + Sync {
     fn unique_id(&self) -> Result<UniqueId>;
     /// Blocks until all `size` ranks have called it.
@@ -120,9 +120,9 @@ pub trait Nccl: Send + Sync {
     /// Enqueues `steps` as one group.
     fn launch(&self, comm: Comm, stream: Stream, steps: &[Step]) -> Result<()>;
     fn async_error(&self, comm: Comm) -> Option<Symptom>;
-    /// Stops the communicator's work without freeing it, where NCCL is new enough.
-    fn revoke(&self, comm: Comm);
     fn abort(&self, comm: Comm) -> Result<()>;
+    /// Makes other threads' calls give up, and frees nothing until `wait_for_them` has returned.
+    fn abort_in_use(&self, comm: Comm, wait_for_them: &dyn Fn()) -> Result<()>;
     fn destroy(&self, comm: Comm) -> Result<()>;
 
     fn allocate(&self, bytes: usize) -> Result<usize>;

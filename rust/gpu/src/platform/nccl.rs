@@ -227,15 +227,18 @@ impl Nccl for Library {
         Some(Symptom::LinkLost { peer: None, detail: error.message })
     }
 
-    fn revoke(&self, comm: Comm) {
-        if let Some(revoke) = self.0.comm_revoke {
-            // SAFETY: the communicator is alive, and revoking frees nothing that a call is using.
-            let _ = unsafe { revoke(comm.0, 0) };
-        }
-    }
-
     fn abort(&self, comm: Comm) -> Result<()> {
         call!(self, comm_abort(comm.0))
+    }
+
+    /// Within a group, NCCL raises its abort flag at once and frees at the group's end.
+    /// `ncclCommRevoke` would not do: it unmaps the proxy's queue under a call that is still running.
+    fn abort_in_use(&self, comm: Comm, wait_for_them: &dyn Fn()) -> Result<()> {
+        self.grouped(|| {
+            let flagged = self.abort(comm);
+            wait_for_them();
+            flagged
+        })
     }
 
     fn destroy(&self, comm: Comm) -> Result<()> {

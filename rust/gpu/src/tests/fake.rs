@@ -1,9 +1,10 @@
 //! A stand-in for the driver and NCCL: streams are queues that run until something holds them up.
 
 use crate::kernels::Kernel;
+use crate::pace::poll_for;
 use crate::platform::*;
 use parking_lot::{Mutex, MutexGuard};
-use rsccl_core::{Rank, Result, Symptom};
+use rsccl_core::{Error, ErrorKind, Rank, Result, Symptom};
 use rsccl_nccl_sys::UniqueId;
 use std::any::Any;
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
@@ -21,10 +22,14 @@ enum Command {
 
 #[derive(Default)]
 pub struct World {
-    /// Kernels and NCCL calls of these names do not finish, and "connect" does not return.
+    /// Kernels and NCCL calls of these names do not finish. "connect" does not return, nor does
+    /// "launch" until it is told to give up.
     pub held: HashSet<&'static str>,
     /// The names of those that have finished, in order.
     pub ran: Vec<&'static str>,
+    /// How many threads are held in a launch.
+    pub launching: usize,
+    is_giving_up: bool,
     pub aborted: Vec<Comm>,
     pub destroyed: Vec<Comm>,
     pub nccl_error: Option<Symptom>,
@@ -224,6 +229,13 @@ impl Nccl for Fake {
     }
 
     fn launch(&self, comm: Comm, stream: Stream, steps: &[Step]) -> Result<()> {
+        if self.world().held.contains("launch") {
+            self.world().launching += 1;
+            poll_for(Duration::MAX, || self.world().is_giving_up);
+            std::thread::sleep(Duration::from_millis(50));
+            self.world().launching -= 1;
+            return Err(Error::new(ErrorKind::Aborted, "the launch gave up"));
+        }
         let name = match steps {
             [] | [Step::Send { bytes: 1, .. }, Step::Recv { bytes: 1, .. }] => return Ok(()),
             [Step::AllReduce { .. }] => "all_reduce",
@@ -239,11 +251,17 @@ impl Nccl for Fake {
         self.world().nccl_error.clone()
     }
 
-    fn revoke(&self, _: Comm) {}
-
     fn abort(&self, comm: Comm) -> Result<()> {
-        self.world().aborted.push(comm);
+        let mut world = self.world();
+        assert_eq!(world.launching, 0, "a communicator was freed under a call");
+        world.aborted.push(comm);
         Ok(())
+    }
+
+    fn abort_in_use(&self, comm: Comm, wait_for_them: &dyn Fn()) -> Result<()> {
+        self.world().is_giving_up = true;
+        wait_for_them();
+        self.abort(comm)
     }
 
     fn destroy(&self, comm: Comm) -> Result<()> {

@@ -196,6 +196,22 @@ fn aborted_work_fails_once_its_kernel_has_left_and_earlier_work_stands() {
 }
 
 #[test]
+fn a_communicator_is_freed_once_and_only_after_a_blocked_call_has_left_it() {
+    // The first blocks the caller's thread, and the second the one that connects a pair.
+    for (kind, peer) in [(Kind::AllReduce, None), (Kind::Send, Some(1))] {
+        let rig = Rig::holding(&["launch"]);
+        std::thread::scope(|scope| {
+            scope.spawn(|| drop(rig.try_submit(op(kind, peer), Mode::Async, TIMEOUT)));
+            assert!(poll_for(TIMEOUT, || rig.gpu.world().launching == 1));
+            rig.transport.fail(&Error::new(ErrorKind::Mismatch, "ranks disagree"));
+            rig.transport.abort();
+        });
+        assert!(poll_for(TIMEOUT, || !rig.gpu.world().aborted.is_empty()), "{kind:?}");
+        assert!(!poll_for(Duration::from_millis(100), || rig.gpu.world().aborted.len() > 1));
+    }
+}
+
+#[test]
 fn a_connection_that_never_comes_times_out_and_is_freed_if_it_comes_late() {
     let rig = Rig::holding(&["connect"]);
     let soon = Duration::from_millis(10);
