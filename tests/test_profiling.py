@@ -78,3 +78,17 @@ def test_nvtx(launch, device, tmp_path):
     alone.run(_emit_nvtx)
     ranges = re.findall(r"range (rsccl:\w+).*? sizes = (\[.*?\]\])", alone.output(0))
     assert ranges == [("rsccl:all_reduce", "[[3, 5]]"), ("rsccl:broadcast", "[[7]]")]
+
+
+def _calls_in_torchs_recorder(me):
+    dist.all_reduce(me.tensor([1.0]))
+    dump = torch._C._distributed_c10d._dump_fr_trace_json(backend="rsccl")
+    return len(json.loads(dump).get("entries", []))
+
+
+@pytest.mark.skipif(
+    not hasattr(dist.distributed_c10d, "FlightRecorderHook"), reason="this torch records no plugin"
+)
+@pytest.mark.parametrize(("env", "calls"), [({}, 0), ({"TORCH_FR_BUFFER_SIZE": "10"}, 1)])
+def test_torchs_flight_recorder_runs_only_when_asked_for(launch, env, calls):
+    assert launch(2, env=env).run(_calls_in_torchs_recorder) == [calls, calls]
