@@ -87,7 +87,7 @@ void Work::conclude() {
   if (device_.is_cpu()) {
     // Tensors may take the GIL when they go, so they go after every lock is released.
     Holdings spent;
-    std::call_once(copiedBack_, [&] {
+    c10::call_once(copiedBack_, [&] {
       if (status == ffi::Category::Fine) {
         holdings_.copyBack();
       }

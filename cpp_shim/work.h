@@ -3,6 +3,7 @@
 
 #include <ATen/record_function.h>
 #include <c10/core/Event.h>
+#include <c10/util/CallOnce.h>
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
@@ -67,7 +68,7 @@ class Work final : public c10d::Work {
   Holdings holdings_;
   std::unique_ptr<at::RecordFunction> range_;
   bool isProfiled_ = false;
-  std::once_flag copiedBack_;
+  c10::once_flag copiedBack_;  // The standard one makes a system call.
   // The end of what torch itself runs on the GPU after the engine's part, and its stream.
   std::optional<std::pair<c10::Event, c10::Stream>> epilogue_;
   // The allocator knows of a stream that follows the work, so the tensors may go at any time.

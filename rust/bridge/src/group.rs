@@ -119,7 +119,9 @@ impl Group {
         scratch: &Scratch,
     ) -> Result<*mut Work, Failure> {
         guarded(|| {
-            let mut ops: SmallVec<[Op; 1]> = descriptors.iter().map(|d| op(d, spans)).collect();
+            // `collect` would move each operation twice more, which shows in a small call.
+            let mut ops = SmallVec::<[Op; 1]>::new();
+            descriptors.iter().for_each(|descriptor| ops.push(op(descriptor, spans)));
             let call = engine::Call {
                 place: match call.device {
                     ..0 => Place::Host,

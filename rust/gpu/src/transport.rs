@@ -154,8 +154,8 @@ impl Transport {
             _ => Some(new_work(shares, call, capture.is_some())?),
         };
         for (leg, (channel, ops)) in shares.iter().enumerate() {
-            let begin = |op| self.group.journal.begin(op, call.timeout);
-            let receipts: Receipts = ops.iter().map(begin).collect();
+            let mut receipts = Receipts::new();
+            ops.iter().for_each(|op| receipts.push(self.group.journal.begin(op, call.timeout)));
             if channel.peer.is_none() || capture.is_some() {
                 self.await_connection(channel, &ops[0], call.timeout, call.interrupt)?;
             }
