@@ -15,22 +15,13 @@ from rsccl._extension import native
 
 def create(group: Any, pg_options: object) -> native.Backend:
     _prepare_process(os.getpid())
-    _choose_flight_recorder()
+    _compat.choose_flight_recorder()
     store = group.store
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     if isinstance(store, dist.TCPStore):
         native.hint_master(store.host)
     return native.Backend._join(_replace.served_name(), group, _options.translate(pg_options))
-
-
-def _choose_flight_recorder() -> None:
-    """Keeps torch 2.16's recorder off unless asked for: it doubles the cost of a small call."""
-    self_recording: set[str] = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set())
-    if os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE"):
-        self_recording.discard("rsccl")
-    else:
-        self_recording.add("rsccl")
 
 
 @functools.cache

@@ -4,6 +4,7 @@ They are wrapped when the first rsccl group is made, and do as before for every 
 """
 
 import functools
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -84,6 +85,15 @@ def _wrap(name: str, extension: Callable[..., Any]) -> None:
 
 
 @functools.cache
+def choose_flight_recorder() -> None:
+    """Keeps torch 2.16's recorder off unless asked for: it doubles the cost of a small call."""
+    self_recording: set[str] = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set())
+    if os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE"):
+        self_recording.discard("rsccl")
+    else:
+        self_recording.add("rsccl")
+
+
 def install() -> None:
     _wrap("_create_shrunk_process_group", _create_shrunk_process_group)
     _wrap("monitored_barrier", _monitored_barrier)
