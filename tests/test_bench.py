@@ -37,6 +37,12 @@ def test_every_operation_is_checked_and_timed(device, tmp_path, mps_client):
     assert rows[0]["bus_gb_per_s"] == pytest.approx(bus_bytes / rows[0]["latency_us"] / 1000)
 
 
+def test_torchs_fake_backend_gives_the_floor_on_one_rank():
+    request = ["--device=cpu", "--ranks=1", "--sizes=1K", "--backends=rsccl,fake", "--json=-"]
+    rows = json.loads(python("-m", "rsccl", *QUICK, *request).stdout)["results"]
+    assert [(row["backend"], row["status"]) for row in rows] == [("rsccl", "ok"), ("fake", "ok")]
+
+
 def test_it_runs_under_torchrun():
     request = ["--device=cpu", "--sizes=2", "--dtypes=all", "--backends=rsccl", "--json=-"]
     rows = json.loads(torchrun(2, "-m", "rsccl", *QUICK, *request).stdout)["results"]

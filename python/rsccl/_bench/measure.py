@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import itertools
 import os
 import platform
@@ -27,6 +28,9 @@ def measure(args: argparse.Namespace) -> int:
     device, shares_gpu = _take_device(args.device)
     timeout = timedelta(seconds=args.timeout)
     dist.init_process_group("gloo", timeout=timeout)
+    if "fake" in args.backends:
+        # Torch calls its do-nothing backend available, but only this module registers it.
+        importlib.import_module("torch.testing._internal.distributed.fake_pg")
     groups = {name: dist.new_group(backend=name, timeout=timeout) for name in args.backends}
     reports = dist.get_rank() == 0
     setup = _describe(args, device, shares_gpu)
