@@ -10,52 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from harness.rank import take_first_gpu
+from faults.common import caught
+from gpu.common import LONG_ENOUGH, failure, reduce_and_synchronize, started
 
 pytestmark = pytest.mark.gpu
-
-RAISE = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
-LONG_ENOUGH = 30
-
-
-def _warm_up(me, timeout=None):
-    dist.all_reduce(me.tensor([1.0]))
-    torch.cuda.synchronize()
-    if timeout:
-        dist.group.WORLD._get_backend(me.device)._set_default_timeout(timedelta(seconds=timeout))
-
-
-@pytest.fixture(params=["nccl", "kernel", "mailboxes"])
-def path(request):
-    """What carries the all-reduce."""
-    return request.param
-
-
-def started(launch, size=2, timeout=None, env=RAISE, path="nccl", **how):
-    if path == "mailboxes":
-        ranks = launch(size, env=env, **how)
-        ranks.run(take_first_gpu)
-    else:
-        algorithm = {"RSCCL_ALGO": "two_shot"} if path == "kernel" else {}
-        ranks = launch(size, "cuda", env={**env, **algorithm}, **how)
-    ranks.run(_warm_up, timeout)
-    return ranks
-
-
-def failure(me):
-    """The group's failure, once it is known."""
-    backend, deadline = dist.group.WORLD._get_backend(me.device), time.monotonic() + LONG_ENOUGH
-    while backend.get_error().name == "SUCCESS" and time.monotonic() < deadline:
-        time.sleep(0.01)
-    with pytest.raises(dist.DistBackendError) as raised:
-        dist.all_reduce(me.tensor([1.0]))
-    return str(raised.value)
-
-
-def _reduce_and_synchronize(me):
-    dist.all_reduce(me.tensor([1.0]))
-    torch.cuda.synchronize()
-    return failure(me)
 
 
 def _shrink_and_reduce(me):
@@ -67,7 +25,7 @@ def _shrink_and_reduce(me):
 
 def test_survivors_leave_a_cuda_sync_name_the_dead_rank_and_carry_on(launch, path):
     ranks = started(launch, 3, path=path)
-    ranks.start(_reduce_and_synchronize, on=[0, 1])
+    ranks.start(reduce_and_synchronize, on=[0, 1])
     time.sleep(0.5)
     os.kill(ranks.pids[2], signal.SIGKILL)
     for message in ranks.results(on=[0, 1], timeout=LONG_ENOUGH):
@@ -77,7 +35,7 @@ def test_survivors_leave_a_cuda_sync_name_the_dead_rank_and_carry_on(launch, pat
 
 def test_by_default_stuck_work_ends_the_process_before_garbage_is_read(launch):
     ranks = started(launch, env={})
-    ranks.start(_reduce_and_synchronize, on=[0])
+    ranks.start(reduce_and_synchronize, on=[0])
     time.sleep(0.5)
     os.kill(ranks.pids[1], signal.SIGKILL)
     assert ranks.exit_code(0, LONG_ENOUGH) == 1
@@ -90,7 +48,7 @@ def test_a_timeout_names_the_absent_rank(launch, state):
     ranks = started(launch, timeout=2)
     if state == "stopped":
         os.kill(ranks.pids[1], signal.SIGSTOP)
-    [message] = ranks.run(_reduce_and_synchronize, on=[0], timeout=LONG_ENOUGH)
+    [message] = ranks.run(reduce_and_synchronize, on=[0], timeout=LONG_ENOUGH)
     assert "rank 1" in message and "all_reduce" in message and state in message
 
 
@@ -296,3 +254,17 @@ def test_by_default_a_failure_during_destroy_ends_the_process_too(launch):
     time.sleep(0.5)
     os.kill(ranks.pids[1], signal.SIGKILL)
     assert ranks.exit_code(0, LONG_ENOUGH) == 1
+
+
+def _reduce_after_a_forked_child_tried(me):
+    tensor = me.tensor([1.0])
+    if (child := os.fork()) == 0:
+        raised = caught(me, lambda me: dist.all_reduce(tensor))
+        os._exit(0 if raised and "forked" in raised.message else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    dist.all_reduce(tensor)
+    return tensor.item()
+
+
+def test_a_forked_child_gets_an_error_and_its_parent_goes_on(launch):
+    assert started(launch).run(_reduce_after_a_forked_child_tried, timeout=LONG_ENOUGH) == [2, 2]
