@@ -84,7 +84,6 @@ def _wrap(name: str, extension: Callable[..., Any]) -> None:
             setattr(module, name, wrapper)
 
 
-@functools.cache
 def choose_flight_recorder() -> None:
     """Keeps torch 2.16's recorder off unless asked for: it doubles the cost of a small call."""
     self_recording: set[str] = getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", set())
@@ -94,6 +93,7 @@ def choose_flight_recorder() -> None:
         self_recording.add("rsccl")
 
 
+@functools.cache
 def install() -> None:
     _wrap("_create_shrunk_process_group", _create_shrunk_process_group)
     _wrap("monitored_barrier", _monitored_barrier)

@@ -81,6 +81,19 @@ def test_a_forked_child_gets_an_error_and_its_parent_goes_on(launch, layout):
     assert ranks.run(all_reduce) == [2, 2]
 
 
+def _make_a_group_in_a_forked_child(me):
+    wrapped = dist.monitored_barrier
+    if (child := os.fork()) == 0:
+        dist.destroy_process_group()
+        me.init(store=dist.HashStore(), rank=0, world_size=1)
+        os._exit(0 if dist.monitored_barrier is wrapped else 1)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_a_forked_childs_own_group_does_not_wrap_torchs_functions_again(launch):
+    assert launch(1).run(_make_a_group_in_a_forked_child, timeout=PROMPT) == [0]
+
+
 def _send_and_go(me):
     if me.rank == 0:
         dist.send(torch.full((4,), 5.0), 1)
