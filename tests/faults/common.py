@@ -75,6 +75,12 @@ def new_group(me, key, members):
     me.state[key] = dist.new_group(members, timeout=me.timeout)
 
 
+def still_holds(me, value):
+    """Whether `me.state["tensor"]` is all `value` once a late write has had time to land."""
+    time.sleep(0.5)
+    return bool((me.state["tensor"] == value).all())
+
+
 def holdings(me):
     """The threads, descriptors and shared mappings of the process."""
     # Collections then skip all that importing torch made.

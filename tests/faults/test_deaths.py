@@ -7,7 +7,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from faults.common import all_reduce, caught, eventually, expect, forever, new_group, set_timeout
+from faults.common import (
+    all_reduce,
+    caught,
+    eventually,
+    expect,
+    forever,
+    new_group,
+    set_timeout,
+    still_holds,
+)
 from faults.namespaces import mount_full_dev_shm
 
 
@@ -106,11 +115,6 @@ def _fail_and_watch_the_tensor(me):
     return error
 
 
-def _is_untouched(me):
-    time.sleep(0.5)
-    return bool((me.state["tensor"] == 7).all())
-
-
 def test_a_failed_call_never_writes_its_tensor_again(launch, layout):
     ranks = launch(2, env=layout)
     ranks.run(all_reduce)
@@ -120,7 +124,7 @@ def test_a_failed_call_never_writes_its_tensor_again(launch, layout):
     expect(ranks.run(_fail_and_watch_the_tensor, on=[0]), "timed out")
     os.kill(ranks.pids[1], signal.SIGCONT)
     expect(ranks.results(on=[1]), "timed out")
-    assert ranks.run(_is_untouched, on=[0]) == [True]
+    assert ranks.run(still_holds, 7, on=[0]) == [True]
 
 
 def _with_no_room_in_dev_shm(me):

@@ -45,3 +45,10 @@ def reduce_and_synchronize(me):
     dist.all_reduce(me.tensor([1.0]))
     torch.cuda.synchronize()
     return failure(me)
+
+
+def shrink_and_reduce(me, lost):
+    dist.shrink_group([lost])
+    tensor = me.tensor([me.rank + 1.0])
+    dist.all_reduce(tensor)
+    return tensor.item()

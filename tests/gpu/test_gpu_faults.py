@@ -11,16 +11,9 @@ import torch
 import torch.distributed as dist
 
 from faults.common import caught
-from gpu.common import LONG_ENOUGH, failure, reduce_and_synchronize, started
+from gpu.common import LONG_ENOUGH, failure, reduce_and_synchronize, shrink_and_reduce, started
 
 pytestmark = pytest.mark.gpu
-
-
-def _shrink_and_reduce(me):
-    dist.shrink_group([2])
-    tensor = me.tensor([me.rank + 1.0])
-    dist.all_reduce(tensor)
-    return tensor.item()
 
 
 def test_survivors_leave_a_cuda_sync_name_the_dead_rank_and_carry_on(launch, path):
@@ -30,7 +23,7 @@ def test_survivors_leave_a_cuda_sync_name_the_dead_rank_and_carry_on(launch, pat
     os.kill(ranks.pids[2], signal.SIGKILL)
     for message in ranks.results(on=[0, 1], timeout=LONG_ENOUGH):
         assert "rank 2" in message
-    assert ranks.run(_shrink_and_reduce, on=[0, 1]) == [3, 3]
+    assert ranks.run(shrink_and_reduce, 2, on=[0, 1]) == [3, 3]
 
 
 def test_by_default_stuck_work_ends_the_process_before_garbage_is_read(launch):

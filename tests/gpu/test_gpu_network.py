@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from faults.namespaces import address, unplug, wire
-from gpu.common import LONG_ENOUGH, RAISE, reduce_and_synchronize, warm_up
+from gpu.common import LONG_ENOUGH, RAISE, reduce_and_synchronize, shrink_and_reduce, warm_up
 
 pytestmark = pytest.mark.gpu
 
@@ -30,13 +30,6 @@ def three_hosts(launch):
     return ranks
 
 
-def _go_on_without(me, lost):
-    dist.shrink_group([lost])
-    tensor = me.tensor([me.rank + 1.0])
-    dist.all_reduce(tensor)
-    return tensor.item()
-
-
 def test_each_side_of_a_partition_calls_the_other_unreachable_and_one_goes_on(three_hosts):
     three_hosts.run(warm_up, 3)
     unplug(three_hosts, 2)
@@ -44,7 +37,7 @@ def test_each_side_of_a_partition_calls_the_other_unreachable_and_one_goes_on(th
     for message in many:
         assert "on host2.invalid, is unreachable" in message, message
     assert "ranks 0, 1" in alone and "is unreachable" in alone, alone
-    assert three_hosts.run(_go_on_without, 2, on=[0, 1]) == [3, 3]
+    assert three_hosts.run(shrink_and_reduce, 2, on=[0, 1]) == [3, 3]
 
 
 def test_the_death_of_the_host_that_holds_the_store_is_named(three_hosts):

@@ -2,14 +2,13 @@
 
 import os
 import signal
-import time
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from faults.common import caught, eventually, expect, new_group, set_timeout
+from faults.common import caught, eventually, expect, new_group, set_timeout, still_holds
 from gpu.common import LONG_ENOUGH, started
 
 pytestmark = pytest.mark.gpu
@@ -58,11 +57,6 @@ def _fail_and_refill(me, count):
     torch.cuda.synchronize()
 
 
-def _is_untouched(me):
-    time.sleep(0.5)
-    return bool((me.state["tensor"] == 7).all())
-
-
 def test_a_failed_call_never_writes_its_tensor_again(launch, path):
     ranks, count = started(launch, timeout=2, path=path), 4_000_000
     os.kill(ranks.pids[1], signal.SIGSTOP)
@@ -70,4 +64,4 @@ def test_a_failed_call_never_writes_its_tensor_again(launch, path):
     ranks.run(_fail_and_refill, count, on=[0])
     os.kill(ranks.pids[1], signal.SIGCONT)
     expect(ranks.results(on=[1]), "timed out", within=LONG_ENOUGH)
-    assert ranks.run(_is_untouched, on=[0]) == [True]
+    assert ranks.run(still_holds, 7, on=[0]) == [True]
