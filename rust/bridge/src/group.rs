@@ -119,7 +119,7 @@ impl Group {
         scratch: &Scratch,
     ) -> Result<*mut Work, Failure> {
         guarded(|| {
-            // `collect` would move each operation twice more, which shows in a small call.
+            // `collect` would move each operation twice more.
             let mut ops = SmallVec::<[Op; 1]>::new();
             descriptors.iter().for_each(|descriptor| ops.push(op(descriptor, spans)));
             let call = engine::Call {
