@@ -77,6 +77,22 @@ def test_a_rank_that_is_doing_nothing_hears_of_a_death_too(launch, traces):
     expect(ranks.run(caught, all_reduce, on=[1]), "rank 0, ", "died")
 
 
+def _end_abruptly(me, killed):
+    if killed:
+        os.kill(os.getpid(), signal.SIGKILL)
+    os._exit(0)
+
+
+@pytest.mark.parametrize("killed", [True, False])
+def test_a_kill_is_logged_without_waiting_for_a_call_to_raise(launch, killed):
+    """torchrun ends the survivors before they raise. A plain exit may be the job's own end."""
+    ranks = launch(2, fresh=True)  # a fork server would reap the rank at once
+    ranks.start(_end_abruptly, killed, on=[1])
+    expect(ranks.run(caught, all_reduce, on=[0]), "rank 1, ", "died")
+    warning = f"WARN] group 0: rank 1, pid {ranks.pids[1]} on "
+    assert ranks.output(0).count(warning) == killed
+
+
 def test_a_group_without_the_dead_rank_goes_on(launch):
     ranks = launch(3)
     ranks.run(new_group, "pair", [0, 1])

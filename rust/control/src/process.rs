@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use std::fs;
 use std::sync::LazyLock;
 
+const EXITING: u64 = 0x4;
+const SIGNALED: u64 = 0x400;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Process {
     pub pid: u32,
@@ -46,8 +49,6 @@ impl Process {
     }
 
     pub fn health(&self) -> Health {
-        const EXITING: u64 = 0x4;
-        const SIGNALED: u64 = 0x400;
         match stat(self.pid) {
             Ok(Some(stat)) if stat.started != self.started => Health::Dead,
             Ok(Some(stat)) if stat.flags & (EXITING | SIGNALED) != 0 => Health::Dead,
@@ -57,6 +58,12 @@ impl Process {
             }
             _ => Health::Running,
         }
+    }
+
+    /// Whether a signal ended it. That is known only until its parent reaps it.
+    pub fn was_killed(&self) -> bool {
+        let stat = stat(self.pid).ok().flatten();
+        stat.is_some_and(|stat| stat.started == self.started && stat.flags & SIGNALED != 0)
     }
 }
 
@@ -97,6 +104,7 @@ mod tests {
                 assert!(Instant::now() < deadline, "never {health:?}");
                 std::thread::yield_now();
             }
+            assert_eq!(process.was_killed(), signal == libc::SIGKILL);
         }
         child.wait().unwrap();
         assert_eq!(process.health(), Health::Dead);

@@ -173,6 +173,10 @@ impl Surroundings for Local<'_> {
         }
     }
 
+    fn was_killed(&self, rank: Rank) -> bool {
+        self.visible.contains(&rank) && self.peers[rank].process.was_killed()
+    }
+
     fn is_congested(&self, rank: Rank) -> bool {
         self.board.connection((self.seat, rank)).is_some_and(|it| it.backlog() > CONGESTED)
     }

@@ -34,6 +34,8 @@ pub trait Surroundings {
     fn elsewhere(&self) -> Option<Elsewhere>;
     /// Why a neighbour has not answered.
     fn probe(&self, rank: Rank) -> Silence;
+    /// Whether this machine's kernel says that a signal ended the neighbour.
+    fn was_killed(&self, rank: Rank) -> bool;
     /// Whether the link is too far behind to take more.
     fn is_congested(&self, rank: Rank) -> bool;
     /// A phrase that helps to find the rank's process.
@@ -139,7 +141,7 @@ impl Watch {
             self.overlay.mark_gone(peer);
         }
         if was_heard && loss != Loss::Absent && self.departures.get(peer).is_none() {
-            self.casualties.push((peer, loss, local.time()));
+            self.note_casualty(peer, loss, local);
         } else if delay.is_zero() && self.repair_at.is_none() {
             self.repair();
         } else {

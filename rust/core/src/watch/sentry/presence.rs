@@ -3,7 +3,7 @@
 use super::{Surroundings, Watch};
 use crate::watch::blame::Question;
 use crate::watch::message::Farewell;
-use crate::watch::{Activity, Loss, Message};
+use crate::watch::{Action, Activity, Loss, Message};
 use crate::{Error, ErrorKind, Rank};
 use std::time::Duration;
 
@@ -48,17 +48,28 @@ impl Watch {
         }
     }
 
+    pub(super) fn note_casualty(&mut self, rank: Rank, loss: Loss, local: &dyn Surroundings) {
+        // A launcher may end this process before the failure is due: torchrun looks every 100 ms.
+        if self.casualties.is_empty() && self.failure.is_none() && local.was_killed(rank) {
+            let warning = self.obituary(rank, &loss, local).message;
+            self.overlay.actions.push(Action::Warn(warning));
+        }
+        self.casualties.push((rank, loss, local.time()));
+    }
+
     pub(super) fn death(&self, local: &dyn Surroundings) -> Option<Error> {
         let (rank, loss, since) = self.casualties.first()?;
-        if local.time() < *since + SETTLE && self.complaint.is_none() {
-            return None;
-        }
-        let (name, place) = (self.naming.one(*rank), local.whereabouts(*rank));
+        let is_due = local.time() >= *since + SETTLE || self.complaint.is_some();
+        is_due.then(|| self.obituary(*rank, loss, local))
+    }
+
+    fn obituary(&self, rank: Rank, loss: &Loss, local: &dyn Surroundings) -> Error {
+        let (name, place) = (self.naming.one(rank), local.whereabouts(rank));
         let fate = match loss {
             Loss::Broken(why) => format!("is unreachable: {why}"),
             _ => "died: it was killed, or it crashed".into(),
         };
-        Some(self.naming.error(ErrorKind::PeerLost, format_args!("{name}, {place}, {fate}")))
+        self.naming.error(ErrorKind::PeerLost, format_args!("{name}, {place}, {fate}"))
     }
 
     pub(super) fn desertion(&self, activity: &Activity, local: &dyn Surroundings) -> Option<Error> {

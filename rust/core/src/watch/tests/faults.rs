@@ -1,4 +1,4 @@
-use super::world::{State, World, op, transfer};
+use super::world::{Node, State, World, op, transfer};
 use crate::Kind::{AllReduce, Recv, Send};
 use crate::Lane::{Cpu, Gpu};
 use crate::watch::Elsewhere;
@@ -29,6 +29,19 @@ fn thousands_hear_of_a_death_at_once_over_few_links() {
     world.pass(200);
     world.expect(&["group g: rank 0, pid 0, died"]);
     assert!(world.nodes.iter().all(|node| node.sent <= 22));
+}
+
+#[test]
+fn the_first_rank_to_be_killed_is_logged_at_once() {
+    let mut world = World::new(3);
+    world.kill(2);
+    world.pass(1);
+    assert_eq!(world.nodes[0].warnings.len(), 1);
+    world.kill(1);
+    world.pass(200);
+    let Node { warnings, failure, .. } = &world.nodes[0];
+    assert_eq!(*warnings, [failure.clone().unwrap().message]);
+    world.expect(&["rank 2, pid 2, died"]);
 }
 
 #[test]

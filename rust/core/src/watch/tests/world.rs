@@ -60,6 +60,10 @@ impl Surroundings for View<'_> {
         if self.states[rank] == State::Stopped { Silence::Frozen } else { Silence::Unreachable }
     }
 
+    fn was_killed(&self, rank: Rank) -> bool {
+        self.states[rank] == State::Gone
+    }
+
     fn is_congested(&self, _: Rank) -> bool {
         false
     }
