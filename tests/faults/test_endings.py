@@ -146,19 +146,23 @@ def test_exit_without_destroy_is_quiet(launch, layout, traces, fresh):
     assert not traces.exists()
 
 
-def _make_use_and_destroy(me, fails):
-    baseline = holdings(me)
+def _make_and_use(me):
+    me.state["baseline"] = holdings(me)
     me.init()
     all_reduce(me, 1_000_000)
     dist.all_reduce(torch.ones(4), async_op=True).wait()
     dist.barrier()
+
+
+def _call_and_destroy(me, fails):
     outcome = caught(me, all_reduce, 4 + (me.rank if fails else 0))
     dist.destroy_process_group()
-    return outcome is not None, excess(me, baseline)
+    return outcome is not None, excess(me, me.state["baseline"])
 
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_destroyed_group_gives_everything_back(launch, layout, fails):
-    assert (
-        launch(3, backend=None, env=layout).run(_make_use_and_destroy, fails) == [(fails, {})] * 3
-    )
+    ranks = launch(3, backend=None, env=layout)
+    # Two steps, because the failure would also end a barrier that a slow rank is still in.
+    ranks.run(_make_and_use)
+    assert ranks.run(_call_and_destroy, fails) == [(fails, {})] * 3
