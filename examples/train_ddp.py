@@ -14,6 +14,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# Left to DDP, this import would hold the default group for good, and gloo can then abort at exit.
+import torch.distributed.nn
 from torch import nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from pathlib import Path
 
 import pytest
 
@@ -32,6 +33,16 @@ def test_losses_match_torchs_backend(ranks, device, size, reference):
     assert expected[-1] < expected[0] - 1
     for losses in ranks(size, device, None).run(_losses, "rsccl"):
         assert losses == pytest.approx(expected, rel=1e-4)
+
+
+def _gloo_threads_left(me):
+    _losses(me, "gloo")
+    names = [file.read_text().strip() for file in Path("/proc/self/task").glob("*/comm")]
+    return [name for name in names if "gloo" in name]
+
+
+def test_it_leaves_no_gloo_thread_to_abort_the_exit(ranks):
+    assert ranks(2, "cpu", None, fresh=True).run(_gloo_threads_left) == [[], []]
 
 
 def test_it_learns_a_file_under_torchrun(device, tmp_path, mps_client):
