@@ -41,8 +41,8 @@ def _gloo_threads_left(me):
     return [name for name in names if "gloo" in name]
 
 
-def test_it_leaves_no_gloo_thread_to_abort_the_exit(ranks):
-    assert ranks(2, "cpu", None, fresh=True).run(_gloo_threads_left) == [[], []]
+def test_it_leaves_no_gloo_thread_to_abort_the_exit(launch):
+    assert launch(2, backend=None, fresh=True).run(_gloo_threads_left) == [[], []]
 
 
 def test_it_learns_a_file_under_torchrun(device, tmp_path, mps_client):

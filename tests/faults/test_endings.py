@@ -3,6 +3,7 @@
 import atexit
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -144,6 +145,21 @@ def test_exit_without_destroy_is_quiet(launch, layout, traces, fresh):
     assert ranks.leave(destroy=False) == [0, 0]
     assert [ranks.output(rank) for rank in range(2)] == ["", ""]
     assert not traces.exists()
+
+
+def _leave_callbacks_behind(me):
+    # A thread that wants the GIL then gets it only once Python is shutting down.
+    sys.setswitchinterval(10)
+    for _ in range(20):
+        work = dist.all_reduce(torch.ones(100_000), async_op=True)
+        work.get_future().add_done_callback(lambda future: None)
+    dist.irecv(torch.empty(4), 1 - me.rank).get_future().add_done_callback(lambda future: None)
+
+
+def test_exit_with_work_and_callbacks_pending_does_not_abort(launch, layout):
+    ranks = launch(2, env=layout, fresh=True)
+    ranks.run(_leave_callbacks_behind)
+    assert ranks.leave(destroy=False) == [0, 0]
 
 
 def _make_and_use(me):
