@@ -12,6 +12,9 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+
+# Left to DDP, this import would hold the default group for good, and gloo can then abort at exit.
+import torch.distributed.nn
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
