@@ -73,3 +73,19 @@ def test_each_replay_communicates_anew(ranks, call):
 @pytest.mark.parametrize("call", [_blocking, _async, _gathered, _emulated, _exchanged])
 def test_each_replay_communicates_anew_on_a_shared_gpu(shared_gpu, call):
     assert shared_gpu(2).run(_replay, call) == [[{11}, {22}, {33}]] * 2
+
+
+def _barrier_in_capture(me):
+    tensor = _blocking(me, torch.ones(1, device="cuda"))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(dist.DistBackendError, match="barrier: .* graph cannot capture it"):
+            dist.barrier()
+        dist.all_reduce(tensor)
+    graph.replay()
+    dist.barrier()
+    return tensor.item()
+
+
+def test_a_barrier_is_refused_and_the_capture_goes_on(ranks):
+    assert ranks(2, "cuda").run(_barrier_in_capture) == [4, 4]

@@ -126,13 +126,14 @@ impl Channel {
         let stream = leg.map_or(request.caller, |leg| leg.stream);
         let end = match work {
             Some((work, leg)) => End::Work(work.clone(), leg),
-            None if stream == Stream::DEFAULT => End::Unmarked,
+            // Nobody asks when a captured call ends, and its event must not get back to the pool.
+            None if stream == Stream::DEFAULT || request.capture.is_some() => End::Unmarked,
             None => End::Marked(device.event(false)?.into()),
         };
         match end {
+            _ if stream != Stream::DEFAULT => {}
             End::Unmarked => device.marker.precede(self, request.timeout)?,
-            _ if stream == Stream::DEFAULT => device.marker.flush()?,
-            _ => {}
+            _ => device.marker.flush()?,
         }
         let (call, timeout) = (Signature::of(&request.ops[0]), request.timeout);
         let receipts = std::mem::take(&mut request.receipts);

@@ -6,7 +6,7 @@ use crate::flights::Receipts;
 use crate::pace::poll_until;
 use crate::peer::Regions;
 use crate::platform::{NcclConfig, Stream};
-use crate::work::{Leg, Work};
+use crate::work::{Leg, LegEnd, Work};
 use crate::{connect, memory};
 use parking_lot::Mutex;
 use rsccl_core::{
@@ -292,6 +292,11 @@ impl Transport {
     pub fn drain(&self, call: &Call) -> Result<()> {
         let device = (self.open_device)(call.device)?;
         let _entered = device.enter()?;
+        if device.cuda.capture(call.stream)?.is_some() {
+            return Err(Error::unsupported(
+                "barrier: it blocks the host, so a CUDA graph cannot capture it",
+            ));
+        }
         let event = device.event(false)?;
         device.marker.flush()?;
         device.cuda.record(event.get(), call.stream)?;
@@ -318,7 +323,10 @@ fn new_work(shares: &[(Arc<Channel>, &[Op])], call: &Call, captured: bool) -> Re
             channel: channel.clone(),
             stream: if is_inline { call.stream } else { channel.stream.get() },
             start: timed.then(|| device.event(true)).transpose()?,
-            end: device.event(timed)?,
+            end: match captured {
+                true => LegEnd::captured(device, call.stream)?,
+                false => LegEnd::Own(device.event(timed)?),
+            },
             launch: 0.into(),
         });
     }

@@ -1,7 +1,7 @@
 //! The handle of an asynchronous call.
 
 use crate::channel::Channel;
-use crate::device::Pooled;
+use crate::device::{Device, Pooled};
 use crate::pace::{poll_for, poll_until};
 use crate::platform::{Event, Stream};
 use rsccl_core::{Completion, Done, Error, Interrupt, Outcome, Result};
@@ -10,12 +10,37 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
 use std::time::Duration;
 
+/// The event behind a leg.
+pub(crate) enum LegEnd {
+    Own(Pooled<Event>),
+    SharedWithGraph(Arc<Pooled<Event>>),
+}
+
+impl LegEnd {
+    /// An event for `stream`'s capture, which stays out of the pool while the graph lives. The
+    /// driver crashes if another thread records it just as the capture ends.
+    #[cold]
+    pub fn captured(device: &'static Device, stream: Stream) -> Result<Self> {
+        let event = Arc::new(device.event(false)?);
+        device.cuda.tie_to_graph(stream, Box::new(event.clone()))?;
+        Ok(Self::SharedWithGraph(event))
+    }
+
+    #[inline]
+    pub fn get(&self) -> Event {
+        match self {
+            Self::Own(event) => event.get(),
+            Self::SharedWithGraph(event) => event.get(),
+        }
+    }
+}
+
 /// The share of a call that runs on one channel. Only a batch of sends and receives has several.
 pub(crate) struct Leg {
     pub channel: Arc<Channel>,
     pub stream: Stream,
     pub start: Option<Pooled<Event>>,
-    pub end: Pooled<Event>,
+    pub end: LegEnd,
     /// How many launches the channel had made with this one; zero until then.
     pub launch: AtomicU64,
 }

@@ -35,6 +35,8 @@ pub struct World {
     pub nccl_error: Option<Symptom>,
     pub events_made: usize,
     pub is_capturing: bool,
+    /// The events that were recorded in a capture.
+    pub captured: HashSet<Event>,
     pub graph_tokens: Vec<Box<dyn Any + Send>>,
     graph: Vec<Command>,
     streams: BTreeMap<usize, VecDeque<Command>>,
@@ -164,9 +166,14 @@ impl Cuda for Fake {
     }
 
     fn record(&self, event: Event, stream: Stream) -> Result<()> {
-        let mark = self.world().handle();
-        self.world().marks.insert(event, mark);
-        self.enqueue(stream, Command::Mark(mark))
+        let mut world = self.world();
+        let mark = world.handle();
+        world.marks.insert(event, mark);
+        if world.is_capturing {
+            world.captured.insert(event);
+        }
+        world.push(stream, Command::Mark(mark));
+        Ok(())
     }
 
     fn wait(&self, stream: Stream, event: Event) -> Result<()> {

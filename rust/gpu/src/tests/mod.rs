@@ -78,19 +78,14 @@ impl Rig {
         Self { caller: CALLER, gpu, transport, surroundings }
     }
 
-    fn try_submit(&self, op: Op, mode: Mode, timeout: Duration) -> Result<Option<Arc<Work>>> {
+    fn call(&self, mode: Mode, timeout: Duration) -> Call<'static> {
         let (scratch, interrupt) = (&|_| Ok(1 << 20), &|| false);
-        let call = Call {
-            device: 0,
-            stream: self.caller,
-            mode,
-            timed: false,
-            timeout,
-            scratch,
-            interrupt,
-        };
+        Call { device: 0, stream: self.caller, mode, timed: false, timeout, scratch, interrupt }
+    }
+
+    fn try_submit(&self, op: Op, mode: Mode, timeout: Duration) -> Result<Option<Arc<Work>>> {
         // SAFETY: the stand-in follows no address.
-        unsafe { self.transport.submit(&[op], &call) }
+        unsafe { self.transport.submit(&[op], &self.call(mode, timeout)) }
     }
 
     fn start(&self, kind: Kind, peer: Option<Rank>) -> Arc<Work> {
@@ -272,6 +267,33 @@ fn only_a_replay_that_stays_times_out_and_its_graph_delays_the_destroy() {
     assert!(rig.gpu.world().destroyed.is_empty());
     rig.gpu.world().graph_tokens.clear();
     assert!(poll_for(TIMEOUT, || rig.gpu.world().destroyed.len() == 1));
+}
+
+#[test]
+fn an_event_of_a_capture_returns_to_the_pool_only_with_its_graph() {
+    for (mode, held) in [(Mode::Inline, 0), (Mode::InlineWithWork, 1), (Mode::Async, 1)] {
+        let rig = Rig::holding(&[]);
+        let device = (rig.transport.open_device)(0).unwrap();
+        let captured_in_pool = || {
+            let events: Vec<_> = (0..10).map(|_| device.event(false).unwrap()).collect();
+            events.iter().filter(|event| rig.gpu.world().captured.contains(&event.get())).count()
+        };
+        rig.all_reduce();
+        rig.gpu.world().is_capturing = true;
+        drop(rig.try_submit(op(Kind::AllReduce, None), mode, TIMEOUT).unwrap());
+        assert_eq!(captured_in_pool(), 0, "{mode:?}");
+        rig.gpu.world().graph_tokens.clear();
+        assert_eq!(captured_in_pool(), held, "{mode:?}");
+    }
+}
+
+#[test]
+fn a_barrier_refuses_a_capture_and_adds_nothing_to_it() {
+    let rig = Rig::holding(&[]);
+    rig.gpu.world().is_capturing = true;
+    let error = rig.transport.drain(&rig.call(Mode::Inline, TIMEOUT)).unwrap_err();
+    assert_eq!(error.kind, ErrorKind::Unsupported);
+    assert!(rig.gpu.world().captured.is_empty());
 }
 
 #[test]
