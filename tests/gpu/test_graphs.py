@@ -79,7 +79,7 @@ def _barrier_in_capture(me):
     tensor = _blocking(me, torch.ones(1, device="cuda"))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        with pytest.raises(dist.DistBackendError, match="barrier: .* graph cannot capture it"):
+        with pytest.raises(dist.DistBackendError, match=r"barrier: .* graph cannot capture it"):
             dist.barrier()
         dist.all_reduce(tensor)
     graph.replay()
