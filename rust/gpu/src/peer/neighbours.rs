@@ -6,8 +6,12 @@ use crate::platform::GpuInfo;
 use rsccl_core::{Algorithm, Op, Result, Table};
 use serde::{Deserialize, Serialize};
 
-/// Above this, sending every element to every peer costs more than a second barrier.
-const LARGEST_BROADCAST_SUM: usize = 256 << 10;
+/// Above this, over all ranks, sending every element to every peer costs more than a barrier.
+const LARGEST_BROADCAST_SUM: usize = 512 << 10;
+/// Above this, over all ranks, reading every peer's whole input costs more than a second barrier.
+const LARGEST_GATHER_SUM: usize = 16 << 20;
+/// Up to this many ranks, reading whole inputs is the faster way at any size.
+const FEW_RANKS: usize = 3;
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Card {
@@ -74,14 +78,26 @@ impl Neighbours {
             return None;
         }
         let bytes = op.input.count() * op.dtype.size();
-        let tuned = self.table.as_ref().map(|table| table.choose(bytes as u64, op.placement != 0));
+        let in_peer_memory = op.placement != 0;
+        let tuned = self.table.as_ref().map(|table| table.choose(bytes as u64, in_peer_memory));
         let chosen = match tuned.filter(|tuned| tuned.is_deterministic() || !deterministic) {
             Some(tuned) if tuned != Algorithm::Auto => tuned,
             _ if !prefers_kernels => return None,
-            _ if bytes <= LARGEST_BROADCAST_SUM => Algorithm::BroadcastSum,
-            _ => Algorithm::TwoShot,
+            _ => untuned_kernel(bytes, size, in_peer_memory),
         };
         (chosen.uses_peer_memory() && chosen.objection(op, size, true).is_none()).then_some(chosen)
+    }
+}
+
+/// The fastest kernel for ranks that share a GPU under MPS. All three give the same bits.
+fn untuned_kernel(bytes: usize, ranks: usize, in_peer_memory: bool) -> Algorithm {
+    let total = bytes.saturating_mul(ranks);
+    if total <= LARGEST_BROADCAST_SUM {
+        Algorithm::BroadcastSum
+    } else if !in_peer_memory && (ranks <= FEW_RANKS || total <= LARGEST_GATHER_SUM) {
+        Algorithm::GatherSum
+    } else {
+        Algorithm::TwoShot
     }
 }
 
@@ -132,6 +148,19 @@ mod tests {
         assert_eq!(auto(meet([1, 1], ["a", "b"], true, &[])), (false, None));
         assert_eq!(auto(meet([1, 1], ["", ""], false, &[])), (true, None));
         assert_eq!(auto(meet([1, 1], ["", ""], true, &[])), (true, Some(Algorithm::BroadcastSum)));
+    }
+
+    #[test]
+    fn the_untuned_kernel_follows_the_size_the_ranks_and_the_memory() {
+        use Algorithm::{BroadcastSum, GatherSum, TwoShot};
+        let by_size = |ranks, in_peer_memory| {
+            [64, 256, 1 << 10, 64 << 10].map(|kib| untuned_kernel(kib << 10, ranks, in_peer_memory))
+        };
+        assert_eq!(by_size(2, false), [BroadcastSum, BroadcastSum, GatherSum, GatherSum]);
+        assert_eq!(by_size(4, false), [BroadcastSum, GatherSum, GatherSum, TwoShot]);
+        assert_eq!(by_size(8, false), [BroadcastSum, GatherSum, GatherSum, TwoShot]);
+        assert_eq!(by_size(2, true), [BroadcastSum, BroadcastSum, TwoShot, TwoShot]);
+        assert_eq!(by_size(4, true), [BroadcastSum, TwoShot, TwoShot, TwoShot]);
     }
 
     #[test]
