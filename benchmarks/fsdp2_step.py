@@ -21,7 +21,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from rsccl import _rig
+from rsccl import _launcher
 
 BACKENDS = ("rsccl", "nccl")
 WARM_UP_STEPS = 3
@@ -72,9 +72,9 @@ def turn(args, mesh):
 
 
 def run_rank(rank, args):
-    gpus = _rig.gpu_count()
+    gpus = _launcher.gpu_count()
     if args.ranks > gpus:
-        os.environ.update(_rig.shared_gpu_environment(rank))
+        os.environ.update(_launcher.shared_gpu_environment(rank))
     torch.cuda.set_device(rank % gpus)
     dist.init_process_group("gloo")
     meshes = {n: DeviceMesh.from_group(dist.new_group(backend=n), "cuda") for n in BACKENDS}
@@ -116,9 +116,9 @@ def main():
     args = parser.parse_args()
     if min(getattr(args, name) for name in defaults) < 1 or args.width % 64:
         parser.error("every number must be above zero, and the width a multiple of 64")
-    if _rig.gpu_count() == 0:
+    if _launcher.gpu_count() == 0:
         sys.exit("this benchmark needs a GPU")
-    _rig.start_ranks(run_rank, args)
+    _launcher.start_ranks(run_rank, args)
 
 
 if __name__ == "__main__":

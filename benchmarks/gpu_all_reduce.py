@@ -17,7 +17,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
 
 import rsccl
-from rsccl import _rig
+from rsccl import _launcher
 from rsccl._bench.replay import Replay
 from rsccl._bench.timing import Timer
 
@@ -73,7 +73,7 @@ def run_rank(rank, args):
         contenders = partial(under_mps, rsccl.Communicator.of(ours))
     else:
         # Only nccl needs the pretence of separate hosts, and rsccl has connected by now.
-        os.environ.update(_rig.shared_gpu_environment(rank))
+        os.environ.update(_launcher.shared_gpu_environment(rank))
         groups = {"rsccl": ours, "gloo": None, "nccl": dist.new_group(backend="nccl")}
         contenders = partial(in_time_slices, groups)
     # Freeing peer memory waits for the device, so all of it stays until the end.
@@ -93,9 +93,9 @@ def main():
     parser.add_argument("--ranks", type=int, default=2, choices=range(2, 9))
     parser.add_argument("--mps", action="store_true")
     args = parser.parse_args()
-    if _rig.gpu_count() == 0:
+    if _launcher.gpu_count() == 0:
         sys.exit("this benchmark needs a GPU")
-    _rig.start_ranks(run_rank, args)
+    _launcher.start_ranks(run_rank, args)
 
 
 if __name__ == "__main__":

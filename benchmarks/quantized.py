@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import rsccl
-from rsccl import _rig
+from rsccl import _launcher
 
 ALGOS = {"exact": "auto", "fp8": "fp8", "int8": "int8", "int4": "int4"}
 
@@ -31,8 +31,8 @@ def parse_arguments():
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--mps", action="store_true", help="run the ranks under a private MPS")
     args = parser.parse_args()
-    args.device = args.device or ("cuda" if _rig.gpu_count() else "cpu")
-    if args.device == "cuda" and not _rig.gpu_count():
+    args.device = args.device or ("cuda" if _launcher.gpu_count() else "cpu")
+    if args.device == "cuda" and not _launcher.gpu_count():
         parser.error("--device cuda needs a GPU, and torch sees none")
     if min(args.ranks, args.mib, args.repeats) < 1:
         parser.error("--ranks, --mib and --repeats must be at least 1")
@@ -51,10 +51,10 @@ def seconds(comm, algo, given, result):
 
 def run_rank(rank, args):
     if args.link == "sockets":
-        os.environ.update(_rig.shared_gpu_environment(rank), RSCCL_HOST_ID=f"rank{rank}")
+        os.environ.update(_launcher.shared_gpu_environment(rank), RSCCL_HOST_ID=f"rank{rank}")
     torch.set_num_threads(1)
     if args.device == "cuda":
-        torch.cuda.set_device(rank % _rig.gpu_count())
+        torch.cuda.set_device(rank % _launcher.gpu_count())
     dist.init_process_group("rsccl", timeout=timedelta(seconds=60))
     comm = rsccl.Communicator.of()
 
@@ -96,7 +96,7 @@ def report(args, times, errors):
 
 def main():
     args = parse_arguments()
-    _rig.start_ranks(run_rank, args)
+    _launcher.start_ranks(run_rank, args)
 
 
 if __name__ == "__main__":

@@ -6,10 +6,10 @@ import functools
 import pytest
 
 from harness import Pools, Ranks, rank
-from rsccl import _rig
+from rsccl import _launcher
 
 MPS_CLIENT = pytest.StashKey[dict]()
-gpu_count = functools.cache(_rig.gpu_count)
+gpu_count = functools.cache(_launcher.gpu_count)
 
 
 def pytest_addoption(parser):
@@ -25,7 +25,7 @@ def pytest_configure(config):
     elif config.getoption("--mps"):
         daemon = contextlib.ExitStack()
         config.add_cleanup(daemon.close)
-        client = daemon.enter_context(_rig.mps())
+        client = daemon.enter_context(_launcher.mps())
     config.stash[MPS_CLIENT] = client
 
 

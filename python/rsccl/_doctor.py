@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 import rsccl
-from rsccl import _replace, _rig
+from rsccl import _launcher, _replace
 
 SETTINGS = [
     "RSCCL_ALGO",
@@ -139,7 +139,7 @@ def _check_gpus(report: _Report, native: ModuleType) -> bool:
 
 def _self_test(report: _Report, paths: list[str]) -> None:
     """Runs ranks on this host that take each of `paths` in turn."""
-    store, context = _rig.serve_store(), multiprocessing.get_context("spawn")
+    store, context = _launcher.serve_store(), multiprocessing.get_context("spawn")
     pipes, processes = [], []
     for rank in range(RANKS):
         ours, theirs = context.Pipe(duplex=False)
@@ -173,9 +173,9 @@ def _answer(pipe: Connection, deadline: float) -> tuple[bool, str]:
 
 
 def _rank(rank: int, port: int, paths: list[str], pipe: Connection) -> None:
-    os.environ.update(_rig.rank_environment(rank, RANKS, port))
-    if 0 < _rig.gpu_count() < RANKS:
-        os.environ.update(_rig.shared_gpu_environment(rank))
+    os.environ.update(_launcher.rank_environment(rank, RANKS, port))
+    if 0 < _launcher.gpu_count() < RANKS:
+        os.environ.update(_launcher.shared_gpu_environment(rank))
     try:
         dist.init_process_group("rsccl", timeout=timedelta(seconds=SELF_TEST_SECONDS / 2))
         for path in paths:
@@ -187,7 +187,9 @@ def _rank(rank: int, port: int, paths: list[str], pipe: Connection) -> None:
 
 def _exercise(rank: int, path: str) -> str:
     """Checks a small and a large sum and a transfer, and says what carried them."""
-    device = torch.device("cuda", rank % _rig.gpu_count()) if path == "GPU" else torch.device("cpu")
+    device = (
+        torch.device("cuda", rank % _launcher.gpu_count()) if path == "GPU" else torch.device("cpu")
+    )
     options = rsccl.Options(shared_memory_bytes=0 if path.endswith("TCP") else None)
     group = dist.new_group(pg_options=options)
     for count in (3, 1 << 20):

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch.multiprocessing.spawn import ProcessException
 
-from rsccl import _rig
+from rsccl import _launcher
 from rsccl._bench.replay import Replay
 from rsccl._communicator import Communicator
 from rsccl._extension import native
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    args.ranks = max(2, min(8, _rig.gpu_count())) if args.ranks is None else args.ranks
+    args.ranks = max(2, min(8, _launcher.gpu_count())) if args.ranks is None else args.ranks
     args.output = args.output or native.tuning_file()
     try:
         if not 2 <= args.ranks <= 8 or args.largest < 1:
@@ -51,10 +51,10 @@ def run(args: argparse.Namespace) -> int:
         if args.output is None:
             raise ValueError("there is no home folder; give --output")
         _read_tables(args.output)
-        if not _rig.gpu_count():
+        if not _launcher.gpu_count():
             raise ValueError("it needs a GPU, and torch sees none")
         args.output.parent.mkdir(parents=True, exist_ok=True)
-        _rig.start_ranks(_rank, args)
+        _launcher.start_ranks(_rank, args)
     except (OSError, ValueError, RuntimeError, ProcessException) as error:
         print(f"rsccl tune: error: {error}", file=sys.stderr)
         return 1
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
 def _rank(rank: int, args: argparse.Namespace) -> None:
     # An earlier table must not colour the new one.
     os.environ.update(RSCCL_TUNING_FILE=os.path.join(os.devnull, "none"), RSCCL_ALGO="auto")
-    device = rank % _rig.gpu_count()
+    device = rank % _launcher.gpu_count()
     torch.cuda.set_device(device)
     dist.init_process_group("rsccl")
     comm = Communicator.of()

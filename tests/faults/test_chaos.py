@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from faults.common import LAYOUTS, PROMPT, caught, excess, expect, holdings, set_timeout
 from faults.workload import COLLECTIVES, KINDS, Step, perform
-from rsccl import _rig
+from rsccl import _launcher
 
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "24"))
 BATCH = 50
@@ -77,7 +77,9 @@ def _altered(step, size, rng):
 
 def _join(me, rank, trial, port):
     me.rank = rank
-    os.environ.update(_rig.rank_environment(rank, trial.size, port) | LAYOUTS[trial.layout](rank))
+    os.environ.update(
+        _launcher.rank_environment(rank, trial.size, port) | LAYOUTS[trial.layout](rank)
+    )
     me.cached("baseline", lambda: holdings(me))
     me.init()
     if trial.fault == "stop":
@@ -165,7 +167,7 @@ def _run(processes, trial, port):
 @pytest.mark.parametrize("first", range(0, FAULTS, BATCH))
 def test_no_hang_no_wrong_value_no_wrong_blame_and_nothing_left(launch, first):
     """Survivors go on to the next fault, and the store keeps every old key."""
-    store, processes = _rig.serve_store(), []
+    store, processes = _launcher.serve_store(), []
     seconds = {fault: [] for fault in KINDS_OF_FAULT}
     for trial in map(Trial.of, range(first, min(first + BATCH, FAULTS))):
         processes += [launch(1, backend=None) for _ in range(trial.size - len(processes))]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.checks import counting
-from rsccl import _rig
+from rsccl import _launcher
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
@@ -45,7 +45,7 @@ def test_it_trains(launch, device, mps_client, tmp_path, package, script, argume
         variables = {"HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": device, "TORCHELASTIC_RUN_ID": "0"}
         if not arguments:
             variables["RSCCL_REPLACE"] = "nccl,gloo"
-        if device == "cuda" and _rig.gpu_count() < 2:
+        if device == "cuda" and _launcher.gpu_count() < 2:
             # Frameworks want a GPU for each rank of a node, so each rank is a node.
             variables.update(mps_client, LOCAL_WORLD_SIZE="1", GROUP_RANK=str(rank))
         return variables

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import rsccl
 from harness.commands import python
-from rsccl import _rig
+from rsccl import _launcher
 
 # These kernels take most of the GPU while they wait, so two tests' could block each other.
 pytestmark = pytest.mark.gpu_alone
@@ -27,7 +27,7 @@ MARGIN = 8
 @pytest.fixture
 def overlapping(mps_client):
     def require(size):
-        if not mps_client and _rig.gpu_count() < size:
+        if not mps_client and _launcher.gpu_count() < size:
             pytest.skip("kernels that wait for each other need --mps, or a GPU for each rank")
 
     return require

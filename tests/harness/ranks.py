@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from harness import rank as inside
-from rsccl import _rig
+from rsccl import _launcher
 
 # Ranks are forked from a server that has imported these, none of which starts CUDA.
 PRELOADED = ["torch", "torch._dynamo", "pytest", "harness"]
@@ -49,7 +49,7 @@ class Ranks:
     ):
         self.size = size
         self.failed = False
-        self._store = _rig.serve_store()
+        self._store = _launcher.serve_store()
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
         self._pipes, self._processes = [], []
         self._output_before_call = [0] * size
@@ -75,12 +75,15 @@ class Ranks:
             raise
 
     def _place(self, rank, device):
-        environment = {**os.environ, **_rig.rank_environment(rank, self.size, self._store.port)}
+        environment = {
+            **os.environ,
+            **_launcher.rank_environment(rank, self.size, self._store.port),
+        }
         if device == "cpu":
             return environment, torch.device("cpu")
-        gpus = _rig.gpu_count()
+        gpus = _launcher.gpu_count()
         if gpus < self.size:
-            environment.update(_rig.shared_gpu_environment(rank), LOCAL_RANK=str(rank % gpus))
+            environment.update(_launcher.shared_gpu_environment(rank), LOCAL_RANK=str(rank % gpus))
         return environment, torch.device("cuda", rank % gpus)
 
     def _log(self, rank):
@@ -157,7 +160,7 @@ class Ranks:
 
     def reset(self):
         """Destroys the default group, and gives the next one an empty store."""
-        store = _rig.serve_store()
+        store = _launcher.serve_store()
         self.run(inside.move_to_store, store.port)
         self._store = store
 

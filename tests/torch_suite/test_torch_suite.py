@@ -2,7 +2,7 @@
 
 import pytest
 
-from rsccl import _rig
+from rsccl import _launcher
 from torch_suite import names, run_test
 
 EXCEPTED = {
@@ -54,6 +54,6 @@ def test_cpu(ranks, backend, name, tmp_path):
 @pytest.mark.parametrize("name", names()["cuda"])
 @pytest.mark.parametrize("backend", ["rsccl", "nccl"])
 def test_cuda(ranks, backend, name, tmp_path):
-    if name in NEED_TWO_GPUS and _rig.gpu_count() < 2:
+    if name in NEED_TWO_GPUS and _launcher.gpu_count() < 2:
         pytest.skip(NEED_TWO_GPUS[name])
     _run(ranks, "cuda", backend, name, tmp_path)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from rsccl import _rig
+from rsccl import _launcher
 from rsccl._bench import plot
 from rsccl._bench.measure import measure
 from rsccl._bench.operations import OPERATIONS
@@ -39,9 +39,9 @@ def _settle(args: argparse.Namespace, launched: bool) -> None:
     if launched and (args.ranks is not None or args.mps):
         raise _BadRequestError("--ranks and --mps are for ranks that bench starts, not torchrun")
     args.ranks = int(os.environ["WORLD_SIZE"]) if launched else args.ranks or DEFAULT_RANKS
-    args.device = args.device or ("cuda" if _rig.gpu_count() else "cpu")
+    args.device = args.device or ("cuda" if _launcher.gpu_count() else "cpu")
     args.backends = args.backends or ["rsccl", "nccl" if args.device == "cuda" else "gloo"]
-    if args.device == "cuda" and not _rig.gpu_count():
+    if args.device == "cuda" and not _launcher.gpu_count():
         raise _BadRequestError("--device cuda needs a GPU, and torch sees none")
     if args.device == "cpu" and (args.mps or "nccl" in args.backends):
         raise _BadRequestError(f"{'--mps' if args.mps else 'nccl'} needs --device cuda")
@@ -73,7 +73,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 def _start_ranks(args: argparse.Namespace) -> int:
     try:
-        _rig.start_ranks(_rank, args)
+        _launcher.start_ranks(_rank, args)
     except (RuntimeError, torch.multiprocessing.ProcessRaisedException) as error:
         print(f"rsccl bench: error: {error}", file=sys.stderr)
     except torch.multiprocessing.ProcessExitedException as error:

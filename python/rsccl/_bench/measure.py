@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rsccl import _rig
+from rsccl import _launcher
 from rsccl._bench import plot
 from rsccl._bench.operations import OPERATIONS, Call, Data, is_right
 from rsccl._bench.results import Case, Result, Table, to_json
@@ -58,10 +58,10 @@ def measure(args: argparse.Namespace) -> int:
 def _take_device(kind: str) -> tuple[torch.device, bool]:
     if kind == "cpu":
         return torch.device("cpu"), False
-    gpus = _rig.gpu_count()
+    gpus = _launcher.gpu_count()
     shares_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > gpus
     if shares_gpu:
-        os.environ.update(_rig.shared_gpu_environment(int(os.environ["RANK"])))
+        os.environ.update(_launcher.shared_gpu_environment(int(os.environ["RANK"])))
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus)
     torch.cuda.set_device(device)
     return device, shares_gpu

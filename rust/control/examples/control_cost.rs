@@ -6,7 +6,7 @@
 mod rig;
 
 use rig::{LONG, Memory, all_reduce, group, joined};
-use rsccl_core::Lane;
+use rsccl_core::DeviceKind;
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
@@ -30,7 +30,11 @@ fn detection() -> Duration {
             for call in 0..PER_MILLISECOND {
                 let is_bad = (rank, millisecond, call) == (1, 2000, 0);
                 bad_call = if is_bad { Instant::now() } else { bad_call };
-                member.end(member.begin(Lane::Gpu, &all_reduce(4 + usize::from(is_bad)), LONG));
+                member.end(member.begin(
+                    DeviceKind::Gpu,
+                    &all_reduce(4 + usize::from(is_bad)),
+                    LONG,
+                ));
             }
         }
     }
@@ -40,16 +44,16 @@ fn detection() -> Duration {
 fn main() {
     const CALLS: u32 = 2000;
     let (members, op) = (group(2), all_reduce(256));
-    for lane in [Lane::Cpu, Lane::Gpu] {
+    for device in [DeviceKind::Cpu, DeviceKind::Gpu] {
         let time = median(|| {
             std::thread::sleep(Duration::from_millis(10));
             let began = Instant::now();
             for member in &members {
-                (0..CALLS).for_each(|_| member.end(member.begin(lane, black_box(&op), LONG)));
+                (0..CALLS).for_each(|_| member.end(member.begin(device, black_box(&op), LONG)));
             }
             began.elapsed() / (2 * CALLS)
         });
-        println!("begin and end on {lane:?}: {time:?}");
+        println!("begin and end on {device:?}: {time:?}");
     }
     drop(members);
     println!("from a bad GPU call to the failure, amid 200,000 calls a second: {:?}", detection());

@@ -3,7 +3,7 @@ use crate::hub::Hub;
 use crate::record::{OnFailure, Record};
 use crate::{Ticket, clock, trace};
 use parking_lot::Mutex;
-use rsccl_core::{Error, Lane, Op, Supervisor, Symptom};
+use rsccl_core::{DeviceKind, Error, Op, Supervisor, Symptom};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -35,11 +35,11 @@ impl Member {
         self.record.failure()
     }
 
-    /// Records a validated call. All ranks must begin a lane's collectives in the same order.
+    /// Records a validated call. All ranks must begin a device's collectives in the same order.
     #[inline]
-    pub fn begin(&self, lane: Lane, op: &Op, timeout: Duration) -> Ticket {
+    pub fn begin(&self, device: DeviceKind, op: &Op, timeout: Duration) -> Ticket {
         let stamp = clock::stamp();
-        self.record.journal.lock().begin(lane, op, timeout, stamp)
+        self.record.journal.lock().begin(device, op, timeout, stamp)
     }
 
     /// Records that a call is over and did not fail the group. Calls may end in any order.

@@ -3,7 +3,7 @@
 use crate::clock;
 use crate::record::{Globals, Record};
 use rsccl_core::watch::{Call, Entry, Stamp};
-use rsccl_core::{Error, Lane, Rank, Result};
+use rsccl_core::{DeviceKind, Error, Rank, Result};
 use serde::Serialize;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -100,9 +100,9 @@ fn group(record: &Record, wall_time: impl Fn(Stamp) -> u64) -> Group<'_> {
     drop(journal);
     entries.sort_by_key(|(entry, _)| entry.began);
     let operation = |(Entry { call, began, .. }, ended): (Entry, Option<Stamp>)| {
-        let Call { lane, number, signature } = call;
+        let Call { device, number, signature } = call;
         Operation {
-            device: if lane == Lane::Gpu { "gpu" } else { "cpu" },
+            device: if device == DeviceKind::Gpu { "gpu" } else { "cpu" },
             number,
             kind: signature.kind.name(),
             call: signature.to_string(),

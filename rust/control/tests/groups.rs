@@ -3,7 +3,7 @@ mod rig;
 use rig::{LONG, Memory, all_reduce, attempt, group, joined};
 use rsccl_control::{Member, dump_trace};
 use rsccl_core::{
-    Error, ErrorKind, Lane, Op, Result, Roster, Signature, Store, Supervisor, Symptom,
+    DeviceKind, Error, ErrorKind, Op, Result, Roster, Signature, Store, Supervisor, Symptom,
 };
 use rsccl_net::{Claim, Endpoint, Handshake, Secret};
 use std::sync::mpsc;
@@ -107,12 +107,14 @@ fn everyone_learns_who_aborted() {
 #[test]
 fn a_timeout_names_the_absent_rank_and_its_last_call() {
     let (members, op) = (group(3), all_reduce(4));
-    members.iter().for_each(|member| member.end(member.begin(Lane::Cpu, &Op::barrier(), LONG)));
-    members[0].begin(Lane::Cpu, &op, LONG);
-    members[2].begin(Lane::Cpu, &op, LONG);
+    members
+        .iter()
+        .for_each(|member| member.end(member.begin(DeviceKind::Cpu, &Op::barrier(), LONG)));
+    members[0].begin(DeviceKind::Cpu, &op, LONG);
+    members[2].begin(DeviceKind::Cpu, &op, LONG);
     let (call, after) = (Signature::of(&op), Duration::from_secs(1));
     let error = members[2].diagnose(Symptom::Stalled {
-        lane: Lane::Cpu,
+        device: DeviceKind::Cpu,
         call,
         after,
         waiting_for: vec![0],
@@ -128,14 +130,14 @@ fn a_timeout_names_the_absent_rank_and_its_last_call() {
 #[test]
 fn leaving_fails_only_those_who_wait_for_the_leaver() {
     let members = group(2);
-    members[1].end(members[1].begin(Lane::Cpu, &all_reduce(4), LONG));
+    members[1].end(members[1].begin(DeviceKind::Cpu, &all_reduce(4), LONG));
     members[1].leave();
-    let ticket = members[0].begin(Lane::Cpu, &all_reduce(4), LONG);
+    let ticket = members[0].begin(DeviceKind::Cpu, &all_reduce(4), LONG);
     thread::sleep(Duration::from_millis(400));
     members[0].end(ticket);
     assert_eq!(members[0].failure(), None);
 
-    members[0].begin(Lane::Cpu, &Op::barrier(), LONG);
+    members[0].begin(DeviceKind::Cpu, &Op::barrier(), LONG);
     let error = failure(&members[0]);
     assert!(error.message.contains("rank 0 cannot finish barrier() #2: rank 1, pid "), "{error}");
 }
@@ -146,7 +148,7 @@ fn one_bad_gpu_call_among_many_is_found_though_its_rank_leaves_at_once() {
     for number in 1..=50_000 {
         for (rank, member) in members.iter().enumerate() {
             let count = if (rank, number) == (1, 49_999) { 1008 } else { 1000 };
-            member.end(member.begin(Lane::Gpu, &all_reduce(count), LONG));
+            member.end(member.begin(DeviceKind::Gpu, &all_reduce(count), LONG));
         }
     }
     members[1].leave();
@@ -158,8 +160,8 @@ fn one_bad_gpu_call_among_many_is_found_though_its_rank_leaves_at_once() {
 #[test]
 fn the_trace_holds_finished_and_unfinished_calls() {
     let (members, rosters) = joined(&Memory::default(), 1);
-    members[0].end(members[0].begin(Lane::Cpu, &all_reduce(4), LONG));
-    members[0].begin(Lane::Gpu, &Op::barrier(), LONG);
+    members[0].end(members[0].begin(DeviceKind::Cpu, &all_reduce(4), LONG));
+    members[0].begin(DeviceKind::Gpu, &Op::barrier(), LONG);
     let path = dump_trace(Some(env!("CARGO_TARGET_TMPDIR").as_ref())).unwrap();
     let trace: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
     std::fs::remove_file(path).unwrap();

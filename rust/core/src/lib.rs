@@ -25,5 +25,5 @@ pub use op::{Buffer, Kind, Op, Parts, Rank};
 pub use roster::Roster;
 pub use signature::Signature;
 pub use store::Store;
-pub use symptom::{Lane, Supervisor, Symptom};
+pub use symptom::{DeviceKind, Supervisor, Symptom};
 pub use tuning::{Rule, TUNING_VERSION, Table, Tuning};

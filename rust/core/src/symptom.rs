@@ -4,9 +4,9 @@ use crate::{Error, ErrorKind, Rank, Signature};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-/// Collectives are ordered within a lane. The two lanes of a group are independent.
+/// Collectives are ordered within a kind of device. The two kinds are independent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Lane {
+pub enum DeviceKind {
     Cpu,
     Gpu,
 }
@@ -16,7 +16,7 @@ pub enum Lane {
 pub enum Symptom {
     /// `call` did not finish in time. `waiting_for` holds direct neighbours, if any are known:
     /// they may be waiting for someone else in turn.
-    Stalled { lane: Lane, call: Signature, after: Duration, waiting_for: Vec<Rank> },
+    Stalled { device: DeviceKind, call: Signature, after: Duration, waiting_for: Vec<Rank> },
     /// The link to `peer` broke, or NCCL reported a remote error without naming anyone.
     LinkLost { peer: Option<Rank>, detail: String },
     /// The cause is already known here: a mismatch, an interrupt, a local system error.
@@ -25,9 +25,9 @@ pub enum Symptom {
 
 impl Symptom {
     /// A stall of which nothing is known but the call.
-    pub fn stalled(lane: Lane, call: Signature, after: Duration) -> Self {
+    pub fn stalled(device: DeviceKind, call: Signature, after: Duration) -> Self {
         let peer = call.peer().filter(|_| call.kind.is_point_to_point());
-        Self::Stalled { lane, call, after, waiting_for: peer.into_iter().collect() }
+        Self::Stalled { device, call, after, waiting_for: peer.into_iter().collect() }
     }
 
     /// The best message that can be given without asking other ranks.

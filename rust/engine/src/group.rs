@@ -5,7 +5,9 @@ use crate::process::{Process, interrupted};
 use crate::settings::{GpuPolicy, default_algorithm};
 use crate::timeouts::{LONGEST, Timeouts};
 use rsccl_control::{Joining, Member};
-use rsccl_core::{Algorithm, Error, ErrorKind, Lane, Op, Rank, Result, Store, Supervisor, Symptom};
+use rsccl_core::{
+    Algorithm, DeviceKind, Error, ErrorKind, Op, Rank, Result, Store, Supervisor, Symptom,
+};
 use rsccl_gpu::{Journal, NcclConfig, Region};
 use std::mem::ManuallyDrop;
 use std::ops::Range;
@@ -304,7 +306,7 @@ impl Supervisor for GpuJournal {
 
 impl Journal for GpuJournal {
     fn begin(&self, op: &Op, timeout: Duration) -> u64 {
-        self.0.begin(Lane::Gpu, op, timeout).into()
+        self.0.begin(DeviceKind::Gpu, op, timeout).into()
     }
 
     fn end(&self, receipt: u64) {

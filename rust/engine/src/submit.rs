@@ -5,7 +5,7 @@ use crate::process::interrupted;
 use crate::timeouts::LONGEST;
 use crate::work::{Progress, Work};
 use rsccl_control::Ticket;
-use rsccl_core::{Algorithm, Error, ErrorKind, Kind, Lane, Op, Parts, Result, Signature};
+use rsccl_core::{Algorithm, DeviceKind, Error, ErrorKind, Kind, Op, Parts, Result, Signature};
 use rsccl_gpu::{Mode, Stream};
 use smallvec::SmallVec;
 use std::sync::atomic::Ordering::Relaxed;
@@ -143,13 +143,13 @@ impl State {
 
     #[inline]
     fn begin(&self, ops: &[Op], timeout: Duration) -> SmallVec<[Ticket; 2]> {
-        ops.iter().map(|op| self.member.begin(Lane::Cpu, op, timeout)).collect()
+        ops.iter().map(|op| self.member.begin(DeviceKind::Cpu, op, timeout)).collect()
     }
 
     #[inline]
     unsafe fn run_on_cpu(&self, ops: &[Op], timeout: Duration) -> Result<()> {
         // Most calls are one operation, and for a small one even an inline vector shows.
-        let first = self.member.begin(Lane::Cpu, &ops[0], timeout);
+        let first = self.member.begin(DeviceKind::Cpu, &ops[0], timeout);
         let rest = (ops.len() > 1).then(|| self.begin(&ops[1..], timeout));
         // SAFETY: as for `Group::submit`.
         unsafe { self.cpu.run(ops, timeout, &interrupted) }?;

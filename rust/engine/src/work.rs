@@ -3,7 +3,9 @@
 use crate::group::State;
 use crate::notifier::Notifier;
 use crate::process::interrupted;
-use rsccl_core::{Completion, Done, Error, Lane, Outcome, Result, Signature, Supervisor, Symptom};
+use rsccl_core::{
+    Completion, DeviceKind, Done, Error, Outcome, Result, Signature, Supervisor, Symptom,
+};
 use rsccl_gpu::Stream;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -87,8 +89,8 @@ impl Work {
                 break self.group.give_up(Error::interrupted());
             }
             if let Some(limit) = limit.filter(|limit| start.elapsed() >= *limit) {
-                let lane = if self.is_on_host() { Lane::Cpu } else { Lane::Gpu };
-                break self.group.member.diagnose(Symptom::stalled(lane, self.call, limit));
+                let device = if self.is_on_host() { DeviceKind::Cpu } else { DeviceKind::Gpu };
+                break self.group.member.diagnose(Symptom::stalled(device, self.call, limit));
             }
         };
         while self.wait_briefly(INTERRUPT_PERIOD).is_none() {}

@@ -7,7 +7,9 @@ use crate::channel::Channel;
 use crate::exchange::Exchange;
 use crate::peer::{Arena, Neighbours, Region};
 use crate::transport::{Call, Transport};
-use rsccl_core::{Algorithm, Error, ErrorKind, Interrupt, Lane, Op, Result, Signature, Symptom};
+use rsccl_core::{
+    Algorithm, DeviceKind, Error, ErrorKind, Interrupt, Op, Result, Signature, Symptom,
+};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -128,9 +130,11 @@ impl Transport {
         let key = format!("{}/{topic}", channel.key);
         let exchange = Exchange { seat: channel.seat, store: &*group.store, key, keep_waiting };
         run(&exchange).map_err(|error| match error.kind {
-            ErrorKind::Timeout => {
-                group.journal.diagnose(Symptom::stalled(Lane::Gpu, Signature::of(op), timeout))
-            }
+            ErrorKind::Timeout => group.journal.diagnose(Symptom::stalled(
+                DeviceKind::Gpu,
+                Signature::of(op),
+                timeout,
+            )),
             _ => group.report(error),
         })
     }

@@ -4,7 +4,7 @@ use crate::device::Pooled;
 use crate::platform::{Cuda, Event, Stream};
 use crate::work::Work;
 use parking_lot::Mutex;
-use rsccl_core::{Lane, Result, Signature, Symptom};
+use rsccl_core::{DeviceKind, Result, Signature, Symptom};
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -159,6 +159,7 @@ impl Flights {
         let Queue { flights, front_since, .. } = &mut *self.queue.lock();
         let front = flights.front()?;
         let waited = now.saturating_duration_since(*front_since.get_or_insert(now));
-        (waited >= front.timeout).then(|| Symptom::stalled(Lane::Gpu, front.call, front.timeout))
+        (waited >= front.timeout)
+            .then(|| Symptom::stalled(DeviceKind::Gpu, front.call, front.timeout))
     }
 }

@@ -8,7 +8,7 @@
 use crate::device::{Device, Pooled};
 use crate::platform::Stream;
 use parking_lot::Mutex;
-use rsccl_core::{Lane, Result, Signature, Symptom};
+use rsccl_core::{DeviceKind, Result, Signature, Symptom};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -85,6 +85,6 @@ impl Replays {
         }
         let &(call, timeout) = watch.calls.get((value & !SEEN) as usize - 1)?;
         (now.saturating_duration_since(watch.seen_at?) >= timeout)
-            .then(|| Symptom::stalled(Lane::Gpu, call, timeout))
+            .then(|| Symptom::stalled(DeviceKind::Gpu, call, timeout))
     }
 }

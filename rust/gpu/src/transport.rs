@@ -10,7 +10,7 @@ use crate::work::{Leg, LegEnd, Work};
 use crate::{connect, memory};
 use parking_lot::Mutex;
 use rsccl_core::{
-    Error, ErrorKind, Interrupt, Kind, Lane, Op, Rank, Result, Roster, Signature, Store,
+    DeviceKind, Error, ErrorKind, Interrupt, Kind, Op, Rank, Result, Roster, Signature, Store,
     Supervisor, Symptom,
 };
 use smallvec::{SmallVec, smallvec};
@@ -219,7 +219,7 @@ impl Transport {
     ) -> Result<()> {
         let is_over = || !channel.is_connecting() || self.group.failure.get().is_some();
         if !poll_until(timeout, interrupt, is_over).map_err(|error| self.group.report(error))? {
-            let stalled = Symptom::stalled(Lane::Gpu, Signature::of(op), timeout);
+            let stalled = Symptom::stalled(DeviceKind::Gpu, Signature::of(op), timeout);
             return Err(self.group.journal.diagnose(stalled));
         }
         self.group.failure.get().cloned().map_or(Ok(()), Err)

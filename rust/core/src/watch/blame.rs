@@ -3,7 +3,7 @@
 use super::audit::{self, Channel};
 use super::departures::Departures;
 use super::{Aged, Call, Elsewhere, Naming, Silence, Status, Surroundings};
-use crate::{ErrorKind, Lane, Rank, Signature};
+use crate::{DeviceKind, ErrorKind, Rank, Signature};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ pub(super) enum Question {
     Slow(Aged),
     /// `call` is absent if the journal has none pending, as when a CUDA graph replays it.
     TimedOut {
-        lane: Lane,
+        device: DeviceKind,
         signature: Signature,
         call: Option<Call>,
         after: Duration,
@@ -75,8 +75,8 @@ impl Case<'_> {
                 let text = format!("{call} has taken {age:.1?} of its {timeout:.1?} on {me}");
                 (ErrorKind::Timeout, text)
             }
-            Question::TimedOut { lane, signature, after, .. } => {
-                let device = if *lane == Lane::Gpu { "GPU " } else { "" };
+            Question::TimedOut { device, signature, after, .. } => {
+                let device = if *device == DeviceKind::Gpu { "GPU " } else { "" };
                 let call =
                     self.call().map_or_else(|| format!("{device}{signature}"), |it| it.to_string());
                 let call = naming.translate(call);
@@ -132,10 +132,11 @@ impl Case<'_> {
     /// GPU collectives may be seen to end only together with later ones. So if a rank has finished
     /// `oldest` and has nothing pending, the stuck call is the first that it never made.
     fn first_skipped(&self, oldest: Call) -> Option<Call> {
-        let is_gpu_collective = |call: &Call| call.lane == Lane::Gpu && call.is_collective();
+        let is_gpu_collective =
+            |call: &Call| call.device == DeviceKind::Gpu && call.is_collective();
         let activities = self.evidence.answers.values().map(|status| &status.activity);
         let idle = activities.filter(|it| !it.waiting.iter().any(|it| is_gpu_collective(&it.call)));
-        let skipped = 1 + idle.map(|it| it.collectives[Lane::Gpu as usize]).min()?;
+        let skipped = 1 + idle.map(|it| it.collectives[DeviceKind::Gpu as usize]).min()?;
         let journal = self.local.journal().lock();
         let mut calls = journal.entries().map(|(entry, _)| entry.call).filter(is_gpu_collective);
         calls.find(|call| is_gpu_collective(&oldest) && call.number == skipped.max(oldest.number))
@@ -147,7 +148,7 @@ impl Case<'_> {
             let calls = status.activity.waiting.iter().chain(&status.activity.last);
             let theirs = calls.map(|it| it.call).find(|it| {
                 it.is_collective()
-                    && (it.lane, it.number) == (mine.lane, mine.number)
+                    && (it.device, it.number) == (mine.device, mine.number)
                     && *it != mine
             })?;
             let me = self.naming.rank;
@@ -178,7 +179,7 @@ impl Case<'_> {
             let stuck: Vec<_> = waits.iter().filter(|wait| wait.age >= STUCK_AFTER).collect();
             if stuck.is_empty() { &mut chain.causes } else { &mut chain.between }.push(rank);
             for Aged { call, .. } in stuck {
-                if !call.is_collective() || followed.insert((call.lane as u8, call.number)) {
+                if !call.is_collective() || followed.insert((call.device as u8, call.number)) {
                     unvisited.extend(self.blockers(rank, call));
                 }
             }
@@ -204,7 +205,7 @@ impl Case<'_> {
                 .map_or_else(|| self.others(rank, |_| true), |it| vec![it]);
         }
         let mut ranks =
-            self.others(rank, |it| it.activity.collectives[call.lane as usize] < call.number);
+            self.others(rank, |it| it.activity.collectives[call.device as usize] < call.number);
         ranks.retain(|&other| {
             let farewell = self.departures.get(other);
             farewell.is_none_or(|it| it.never_made(rank, call) || it.left_open(rank, call))
@@ -288,7 +289,7 @@ impl Case<'_> {
 
 fn later(reported: Option<Call>, common: Option<Call>) -> Option<Call> {
     match (reported, common) {
-        (Some(a), Some(b)) if a.is_collective() && a.lane == b.lane && a.number < b.number => {
+        (Some(a), Some(b)) if a.is_collective() && a.device == b.device && a.number < b.number => {
             common
         }
         _ => reported.or(common),

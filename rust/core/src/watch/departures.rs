@@ -43,7 +43,7 @@ impl Departures {
     /// The departure that keeps rank `me` from ever finishing `wait`.
     pub fn blocking(&self, me: Rank, size: usize, wait: &Aged, now: Duration) -> Option<&Farewell> {
         let Aged { call, age, .. } = *wait;
-        let lane = call.lane as usize;
+        let device = call.device as usize;
         if age < WITHOUT_PEER {
             return None;
         }
@@ -52,7 +52,7 @@ impl Departures {
             peer => peer == Some(farewell.rank),
         };
         if call.signature.kind == Kind::Recv && call.signature.peer.is_none() {
-            let sends: u64 = self.all().map(|it| it.transfers_with(Some(me)).sends[lane]).sum();
+            let sends: u64 = self.all().map(|it| it.transfers_with(Some(me)).sends[device]).sum();
             return self
                 .all()
                 .last()
@@ -92,11 +92,11 @@ impl Farewell {
 
     /// Whether the rank left without making its side of rank `other`'s `call`.
     pub(super) fn never_made(&self, other: Rank, call: &Call) -> bool {
-        let (lane, counts) = (call.lane as usize, self.transfers_with(Some(other)));
+        let (device, counts) = (call.device as usize, self.transfers_with(Some(other)));
         let made = match call.signature.kind {
-            Kind::Recv => counts.sends[lane],
-            Kind::Send => counts.receives[lane] + self.transfers_with(None).receives[lane],
-            _ => self.activity.collectives[lane],
+            Kind::Recv => counts.sends[device],
+            Kind::Send => counts.receives[device] + self.transfers_with(None).receives[device],
+            _ => self.activity.collectives[device],
         };
         made < call.number
     }
@@ -109,7 +109,7 @@ impl Farewell {
                 }
                 _ => open.is_collective() && call.is_collective(),
             };
-            pairs && open.lane == call.lane && open.number <= call.number
+            pairs && open.device == call.device && open.number <= call.number
         })
     }
 

@@ -1,7 +1,7 @@
 //! One rank's record of its calls in one group. Every call passes through here.
 
 use super::audit::{Channel, Check};
-use crate::{Kind, Lane, Op, Parts, Rank, Signature};
+use crate::{DeviceKind, Kind, Op, Parts, Rank, Signature};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
@@ -28,8 +28,8 @@ impl Now {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Call {
-    pub lane: Lane,
-    /// Counts from one: among the lane's collectives, or its sends to or receives from this peer.
+    pub device: DeviceKind,
+    /// Counts from one: among the device's collectives, or its sends to or receives from this peer.
     pub number: u64,
     pub signature: Signature,
 }
@@ -42,7 +42,7 @@ impl Call {
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let device = if self.lane == Lane::Gpu { "GPU " } else { "" };
+        let device = if self.device == DeviceKind::Gpu { "GPU " } else { "" };
         write!(f, "{device}{} #{}", self.signature, self.number)
     }
 }
@@ -74,7 +74,7 @@ impl From<u64> for Ticket {
     }
 }
 
-/// How many sends and receives a rank has begun with one peer, by lane.
+/// How many sends and receives a rank has begun with one peer, by device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transfers {
     pub sends: [u64; 2],
@@ -91,7 +91,7 @@ pub struct Aged {
 /// Where a rank stands in a group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Activity {
-    /// How many it has begun, by lane.
+    /// How many it has begun, by device.
     pub collectives: [u64; 2],
     pub last: Option<Aged>,
     /// The first unfinished call of each queue, longest wait first.
@@ -132,15 +132,21 @@ impl Journal {
     }
 
     #[inline]
-    pub fn begin(&mut self, lane: Lane, op: &Op, timeout: Duration, began: Stamp) -> Ticket {
+    pub fn begin(
+        &mut self,
+        device: DeviceKind,
+        op: &Op,
+        timeout: Duration,
+        began: Stamp,
+    ) -> Ticket {
         let counter = match op.kind {
             Kind::Send => &mut self.transfers_with(op.peer).sends,
             Kind::Recv => &mut self.transfers_with(op.peer).receives,
             _ => &mut self.collectives,
         };
-        counter[lane as usize] += 1;
-        let call = Call { lane, number: counter[lane as usize], signature: Signature::of(op) };
-        if lane == Lane::Gpu && self.size > 1 {
+        counter[device as usize] += 1;
+        let call = Call { device, number: counter[device as usize], signature: Signature::of(op) };
+        if device == DeviceKind::Gpu && self.size > 1 {
             self.queue_checks(call, op);
         }
         let slot = self.free_slots.pop().unwrap_or_else(|| {
@@ -160,7 +166,7 @@ impl Journal {
         };
         self.free_slots.push(ticket.slot as usize);
         if entry.call.is_collective() {
-            self.advanced[entry.call.lane as usize] = ended;
+            self.advanced[entry.call.device as usize] = ended;
         }
         if self.history.len() == HISTORY {
             self.history.pop_front();
@@ -175,7 +181,7 @@ impl Journal {
         std::mem::swap(&mut self.unchecked, spare);
     }
 
-    /// How many have begun, by lane.
+    /// How many have begun, by device.
     pub fn collectives(&self) -> [u64; 2] {
         self.collectives
     }
@@ -190,9 +196,9 @@ impl Journal {
         let mut last = self.history.back().map(|(entry, _)| entry);
         let mut heads = BTreeMap::new();
         for entry in self.pending.iter().flatten() {
-            let Call { lane, number, signature } = entry.call;
+            let Call { device, number, signature } = entry.call;
             let direction = (signature.kind == Kind::Send, signature.peer);
-            let queue = (lane as u8, (!entry.call.is_collective()).then_some(direction));
+            let queue = (device as u8, (!entry.call.is_collective()).then_some(direction));
             let head: &mut &Entry = heads.entry(queue).or_insert(entry);
             if number < head.call.number {
                 *head = entry;
@@ -205,7 +211,7 @@ impl Journal {
             timeout: entry.timeout,
         };
         let at_head = |entry: &Entry| match entry.call.is_collective() {
-            true => aged(entry, self.advanced[entry.call.lane as usize]),
+            true => aged(entry, self.advanced[entry.call.device as usize]),
             false => aged(entry, 0),
         };
         let mut waiting: Vec<_> = heads.into_values().map(at_head).collect();
@@ -214,9 +220,11 @@ impl Journal {
     }
 
     /// The first unfinished call that looks like this.
-    pub fn find(&self, lane: Lane, signature: &Signature) -> Option<Call> {
+    pub fn find(&self, device: DeviceKind, signature: &Signature) -> Option<Call> {
         let calls = self.pending.iter().flatten().map(|entry| entry.call);
-        calls.filter(|it| it.lane == lane && it.signature == *signature).min_by_key(|it| it.number)
+        calls
+            .filter(|it| it.device == device && it.signature == *signature)
+            .min_by_key(|it| it.number)
     }
 
     /// The latest call that could not have finished here unless every rank had made it.

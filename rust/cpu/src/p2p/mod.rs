@@ -17,7 +17,7 @@ use crate::tcp::{Link, Switchboard};
 use frame::Label;
 use receiver::{Posted, Receiver};
 use rsccl_core::schedule::{Span, Topology};
-use rsccl_core::{Error, Kind, Lane, Op, Rank, Signature, Symptom};
+use rsccl_core::{DeviceKind, Error, Kind, Op, Rank, Signature, Symptom};
 use sender::Sender;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -200,7 +200,7 @@ impl Transfers {
             None => Ok(()),
             Some(&Transfer { call, timeout, .. }) => {
                 let waiting_for = call.peer().into_iter().collect();
-                Err(Symptom::Stalled { lane: Lane::Cpu, call, after: timeout, waiting_for })
+                Err(Symptom::Stalled { device: DeviceKind::Cpu, call, after: timeout, waiting_for })
             }
         }
     }

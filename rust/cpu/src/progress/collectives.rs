@@ -3,7 +3,7 @@
 use super::{Effort, Ticket};
 use crate::machine::{Machine, Probe};
 use rsccl_core::schedule::{Fault, Schedule, Step};
-use rsccl_core::{Lane, Op, Signature, Symptom};
+use rsccl_core::{DeviceKind, Op, Signature, Symptom};
 use std::pin::Pin;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
@@ -109,7 +109,7 @@ impl Clock {
             Fault::Mismatch(error) => Symptom::Known(error),
             Fault::LinkLost(peer, detail) => Symptom::LinkLost { peer: Some(peer), detail },
             Fault::Stalled(waiting_for) => {
-                Symptom::Stalled { lane: Lane::Cpu, call, after: self.timeout, waiting_for }
+                Symptom::Stalled { device: DeviceKind::Cpu, call, after: self.timeout, waiting_for }
             }
         }
     }

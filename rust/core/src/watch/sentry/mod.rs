@@ -156,10 +156,10 @@ impl Watch {
                 return self.fail_with(self.naming.own(&error), self.naming.for_peers(&error));
             }
             Symptom::LinkLost { peer, detail } => Question::LinkLost { peer, detail },
-            Symptom::Stalled { lane, call: signature, after, mut waiting_for } => {
+            Symptom::Stalled { device, call: signature, after, mut waiting_for } => {
                 waiting_for.sort_unstable();
-                let call = local.journal().lock().find(lane, &signature);
-                Question::TimedOut { lane, signature, call, after, waiting_for }
+                let call = local.journal().lock().find(device, &signature);
+                Question::TimedOut { device, signature, call, after, waiting_for }
             }
         };
         self.complaint.get_or_insert(question);

@@ -1,6 +1,6 @@
 use super::world::{Node, State, World, op, transfer};
+use crate::DeviceKind::{Cpu, Gpu};
 use crate::Kind::{AllReduce, Recv, Send};
-use crate::Lane::{Cpu, Gpu};
 use crate::watch::Elsewhere;
 use crate::{Op, Rank};
 use proptest::prelude::*;

@@ -1,6 +1,6 @@
 use super::world::{World, op, transfer};
+use crate::DeviceKind::Gpu;
 use crate::Kind::{AllGather, AllReduce, AllToAll, Broadcast, Gather, Recv, Scatter, Send};
-use crate::Lane::Gpu;
 use crate::{Buffer, DType, Op, Parts, Rank, ReduceOp};
 
 fn parts(counts: impl IntoIterator<Item = usize>) -> Parts {

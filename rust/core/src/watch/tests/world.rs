@@ -1,5 +1,5 @@
 use crate::watch::*;
-use crate::{Buffer, DType, Error, Kind, Lane, Op, Parts, Rank, Signature, Symptom};
+use crate::{Buffer, DType, DeviceKind, Error, Kind, Op, Parts, Rank, Signature, Symptom};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -108,21 +108,21 @@ impl World {
         (0..self.nodes.len()).filter(|&rank| self.states[rank] == State::Running).collect()
     }
 
-    pub fn begin(&mut self, rank: Rank, lane: Lane, op: &Op) -> Ticket {
-        self.nodes[rank].journal.lock().begin(lane, op, TIMEOUT, self.time.as_millis() as u64)
+    pub fn begin(&mut self, rank: Rank, device: DeviceKind, op: &Op) -> Ticket {
+        self.nodes[rank].journal.lock().begin(device, op, TIMEOUT, self.time.as_millis() as u64)
     }
 
     pub fn end(&mut self, rank: Rank, ticket: Ticket) {
         self.nodes[rank].journal.lock().end(ticket, self.time.as_millis() as u64);
     }
 
-    pub fn call(&mut self, rank: Rank, lane: Lane, op: &Op) {
-        let ticket = self.begin(rank, lane, op);
+    pub fn call(&mut self, rank: Rank, device: DeviceKind, op: &Op) {
+        let ticket = self.begin(rank, device, op);
         self.end(rank, ticket);
     }
 
-    pub fn time_out(&mut self, rank: Rank, lane: Lane, op: &Op) {
-        let symptom = Symptom::stalled(lane, Signature::of(op), TIMEOUT);
+    pub fn time_out(&mut self, rank: Rank, device: DeviceKind, op: &Op) {
+        let symptom = Symptom::stalled(device, Signature::of(op), TIMEOUT);
         self.drive(rank, |watch, local| watch.diagnose(symptom, local));
     }
 
