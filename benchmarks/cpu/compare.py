@@ -27,7 +27,7 @@ HERE = Path(__file__).resolve().parent
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "send_recv")
 DTYPES = ("float32", "bfloat16", "float16", "float64", "int32", "int64", "uint8")
 UNITS = {"K": 1 << 10, "M": 1 << 20}
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Ranks:
         self._server = stack.enter_context(socket.socket(socket.AF_UNIX))
         self._server.bind(self.address)
         self._server.listen(size)
-        self._server.settimeout(PATIENCE_SECONDS)
+        self._server.settimeout(TIMEOUT_SECONDS)
 
     def start(self, command: list[str], **variables: str) -> None:
         process = subprocess.Popen([*command, self.address], env={**os.environ, **variables})
@@ -79,7 +79,7 @@ class Ranks:
             if pin and self._size <= len(cores):
                 pid = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
                 os.sched_setaffinity(pid, [cores[index * (len(cores) // self._size)]])
-            connection.settimeout(PATIENCE_SECONDS)
+            connection.settimeout(TIMEOUT_SECONDS)
             self._lines.append(self._stack.enter_context(connection.makefile("rw")))
 
     def time(self, backend: str, case: Case, calls: int) -> float:

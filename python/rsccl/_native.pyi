@@ -60,7 +60,7 @@ class Backend(c10d.Backend):
 
 class RawComm:
     def __init__(
-        self, id: bytes, seat: tuple[int, int], device: int, timeout: timedelta
+        self, id: bytes, rank_and_size: tuple[int, int], device: int, timeout: timedelta
     ) -> None: ...
     @property
     def address(self) -> int: ...

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from rsccl import _launcher
 from rsccl._bench import plot
-from rsccl._bench.operations import OPERATIONS, Call, Data, is_right
+from rsccl._bench.operations import OPERATIONS, Data, Prepared, is_right
 from rsccl._bench.results import Case, Result, Table, to_json
 from rsccl._bench.timing import Timer
 
@@ -119,7 +119,7 @@ def _compare(
     return list(results.values())
 
 
-def _check(case: Case, group: Any, device: torch.device, result: Result) -> Call | None:
+def _check(case: Case, group: Any, device: torch.device, result: Result) -> Prepared | None:
     """Runs the case once on fresh inputs. Unless all ranks got it right, `result` says why not."""
     rank, size, dtype = dist.get_rank(), dist.get_world_size(), getattr(torch, case.dtype)
     data = Data(rank, size, case.bytes // dtype.itemsize, dtype, device)
@@ -131,10 +131,10 @@ def _check(case: Case, group: Any, device: torch.device, result: Result) -> Call
         return None
     if call.output is not None:
         call.output.zero_()  # Repeated sums in place would overflow.
-    return Call(call.run)
+    return Prepared(call.run)
 
 
-def _verdict(case: Case, call: Call, data: Data, backend: str) -> tuple[str, str] | None:
+def _verdict(case: Case, call: Prepared, data: Data, backend: str) -> tuple[str, str] | None:
     if case.op == "send_recv" and backend == "gloo" and data.device.type == "cuda":
         return "refused", "gloo would read GPU memory as host memory"
     try:

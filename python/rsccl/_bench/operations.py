@@ -52,7 +52,7 @@ class Data:
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Prepared:
     """A call that is ready to run, and what `output` holds after its first run."""
 
     run: Callable[[], Any]
@@ -61,63 +61,67 @@ class Call:
     expected: torch.Tensor | None = None
 
 
-def all_reduce(data: Data, **how: Any) -> Call:
+def all_reduce(data: Data, **how: Any) -> Prepared:
     tensor = data.of(data.rank)
-    return Call(partial(dist.all_reduce, tensor, **how), tensor, data.total())
+    return Prepared(partial(dist.all_reduce, tensor, **how), tensor, data.total())
 
 
-def reduce(data: Data, **how: Any) -> Call:
+def reduce(data: Data, **how: Any) -> Prepared:
     tensor = data.of(data.rank)
     expected = data.total() if data.rank == 0 else None
-    return Call(partial(dist.reduce, tensor, 0, **how), tensor, expected)
+    return Prepared(partial(dist.reduce, tensor, 0, **how), tensor, expected)
 
 
-def broadcast(data: Data, **how: Any) -> Call:
+def broadcast(data: Data, **how: Any) -> Prepared:
     tensor = data.of(data.rank)
-    return Call(partial(dist.broadcast, tensor, 0, **how), tensor, data.of(0))
+    return Prepared(partial(dist.broadcast, tensor, 0, **how), tensor, data.of(0))
 
 
-def all_gather(data: Data, **how: Any) -> Call:
+def all_gather(data: Data, **how: Any) -> Prepared:
     output, own = data.blank(), data.part(data.of(data.rank), data.rank)
-    return Call(partial(_all_gather, output, own, **how), output, data.part_of_each(lambda r: r))
+    return Prepared(
+        partial(_all_gather, output, own, **how), output, data.part_of_each(lambda r: r)
+    )
 
 
-def reduce_scatter(data: Data, **how: Any) -> Call:
+def reduce_scatter(data: Data, **how: Any) -> Prepared:
     output, expected = data.blank(data.size), data.part(data.total(), data.rank)
-    return Call(partial(_reduce_scatter, output, data.of(data.rank), **how), output, expected)
+    return Prepared(partial(_reduce_scatter, output, data.of(data.rank), **how), output, expected)
 
 
-def all_to_all(data: Data, **how: Any) -> Call:
+def all_to_all(data: Data, **how: Any) -> Prepared:
     output = data.blank()
     run = partial(dist.all_to_all_single, output, data.of(data.rank), **how)
-    return Call(run, output, data.part_of_each(lambda _: data.rank))
+    return Prepared(run, output, data.part_of_each(lambda _: data.rank))
 
 
-def gather(data: Data, **how: Any) -> Call:
+def gather(data: Data, **how: Any) -> Prepared:
     own = data.part(data.of(data.rank), data.rank)
     if data.rank != 0:
-        return Call(partial(dist.gather, own, None, 0, **how))
+        return Prepared(partial(dist.gather, own, None, 0, **how))
     output = data.blank()
     run = partial(dist.gather, own, list(output.chunk(data.size)), 0, **how)
-    return Call(run, output, data.part_of_each(lambda rank: rank))
+    return Prepared(run, output, data.part_of_each(lambda rank: rank))
 
 
-def scatter(data: Data, **how: Any) -> Call:
+def scatter(data: Data, **how: Any) -> Prepared:
     output, whole = data.blank(data.size), data.of(0)
     parts = list(whole.chunk(data.size)) if data.rank == 0 else None
-    return Call(partial(dist.scatter, output, parts, 0, **how), output, data.part(whole, data.rank))
+    return Prepared(
+        partial(dist.scatter, output, parts, 0, **how), output, data.part(whole, data.rank)
+    )
 
 
-def barrier(data: Data, **how: Any) -> Call:
+def barrier(data: Data, **how: Any) -> Prepared:
     device_ids = [data.device.index] if data.device.type == "cuda" else None
-    return Call(partial(dist.barrier, device_ids=device_ids, **how))
+    return Prepared(partial(dist.barrier, device_ids=device_ids, **how))
 
 
-def send_recv(data: Data, group: dist.ProcessGroup, async_op: bool) -> Call:
+def send_recv(data: Data, group: dist.ProcessGroup, async_op: bool) -> Prepared:
     """A message to a neighbour and one back. With an odd number of ranks the last has none."""
     peer = data.rank ^ 1
     if peer == data.size:
-        return Call(_Finished)
+        return Prepared(_Finished)
     output = data.blank()
     send = partial(dist.isend if async_op else dist.send, data.of(data.rank), peer, group)
     recv = partial(dist.irecv if async_op else dist.recv, output, peer, group)
@@ -129,7 +133,7 @@ def send_recv(data: Data, group: dist.ProcessGroup, async_op: bool) -> Call:
             work.wait()
         return second()
 
-    return Call(run, output, data.of(peer))
+    return Prepared(run, output, data.of(peer))
 
 
 class _Finished:
@@ -139,7 +143,7 @@ class _Finished:
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    prepare: Callable[..., Call]
+    prepare: Callable[..., Prepared]
     bus_factor: Callable[[int], float]
     """The bytes that cross a rank's link for each byte of the buffer, as nccl-tests counts them."""
     divides: bool = False
@@ -166,7 +170,7 @@ OPERATIONS = {
 }
 
 
-def is_right(call: Call, size: int) -> bool:
+def is_right(call: Prepared, size: int) -> bool:
     """Whether a call that has run once left the expected output."""
     if call.output is None or call.expected is None:
         return True

@@ -25,12 +25,13 @@ impl RawComm {
     fn new(
         py: Python<'_>,
         id: &[u8],
-        seat: (usize, usize),
+        rank_and_size: (usize, usize),
         device: i32,
         timeout: Duration,
     ) -> PyResult<Self> {
         let id = unique_id(id)?;
-        let comm = waiting(py, |stop| raw::RawComm::create(id, seat, device, timeout, stop))?;
+        let comm =
+            waiting(py, |stop| raw::RawComm::create(id, rank_and_size, device, timeout, stop))?;
         Ok(Self { address: comm.address(), comm: Some(comm).into() })
     }
 

@@ -2,10 +2,10 @@
 //!
 //! `cargo run --release -p rsccl-control --example control_cost`
 
-#[path = "../tests/rig/mod.rs"]
-mod rig;
+#[path = "../tests/fixture/mod.rs"]
+mod fixture;
 
-use rig::{LONG, Memory, all_reduce, group, joined};
+use fixture::{LONG, Memory, all_reduce, group, joined};
 use rsccl_core::DeviceKind;
 use std::hint::black_box;
 use std::time::{Duration, Instant};

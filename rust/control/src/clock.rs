@@ -1,6 +1,6 @@
 //! Time stamps for the path of every call, where the system's clock would be half of the cost.
 
-use rsccl_core::watch::{Now, Stamp};
+use rsccl_core::watch::{Now, Timestamp};
 use std::sync::LazyLock;
 use std::time::Instant;
 
@@ -18,7 +18,7 @@ static ORIGIN: LazyLock<Origin> = LazyLock::new(|| {
 });
 
 #[inline]
-pub fn stamp() -> Stamp {
+pub fn stamp() -> Timestamp {
     let origin = &*ORIGIN;
     match origin.cycles.and_then(|first| Some(cycles()?.saturating_sub(first))) {
         Some(cycles) => cycles,

@@ -1,6 +1,6 @@
 //! One TCP connection between two processes, carrying frames for any number of groups.
 
-use crate::card::{SeatId, encode};
+use crate::peer_info::{MemberId, encode};
 use rsccl_core::Rank;
 use rsccl_core::watch::Message;
 use rsccl_net::{Claim, Handshake, Refusal, Secret, Stream};
@@ -11,22 +11,22 @@ use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::time::Instant;
 
-/// The cards of a few hundred thousand ranks fit.
+/// The peer info of a few hundred thousand ranks fits.
 const LARGEST_FRAME: usize = 128 << 20;
 /// Buffers that grew beyond this are freed once empty.
 const KEPT_CAPACITY: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
 pub struct Frame {
-    pub to: SeatId,
-    pub from: SeatId,
+    pub to: MemberId,
+    pub from: MemberId,
     pub rank: Rank,
-    /// `None` answers a frame for a seat that is not here.
+    /// `None` answers a frame for a member that is not here.
     pub message: Option<Message>,
 }
 
-/// One end of a link: a local seat, and the rank at the other end.
-pub type Link = (SeatId, Rank);
+/// One end of a link: a local member, and the rank at the other end.
+pub type Link = (MemberId, Rank);
 
 pub struct Connection {
     stream: Stream,

@@ -2,13 +2,13 @@
 //!
 //! Each rank writes one key and reads its parent's. Only when time runs out does anyone read more.
 
-use crate::card::{Card, Contact, Peer, SeatId, encode};
-use crate::hub::Hub;
+use crate::control_thread::ControlThread;
 use crate::member::Member;
+use crate::peer_info::{Contact, MemberId, Peer, PeerInfo, encode};
 use crate::process::Process;
 use crate::record::Record;
-use crate::seat::{Joiner, Runner};
-use rsccl_core::watch::{Assembly, Naming, Rendezvous};
+use crate::runner::{Joiner, Runner};
+use rsccl_core::watch::{GroupInfo, Naming, Rendezvous};
 use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster, Store};
 use rsccl_net::{host_id, host_name, random};
 use std::collections::HashMap;
@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 /// How often the interrupt is asked.
 const POLL: Duration = Duration::from_millis(20);
-const KNOCK_AGAIN: Duration = Duration::from_secs(1);
+const REQUEST_AGAIN: Duration = Duration::from_secs(1);
 const LONGEST_ROLL_CALL: Duration = Duration::from_secs(3);
 const ANSWER_TIME: Duration = Duration::from_millis(300);
 /// How long past its timeout a rank waits to be told who is missing.
@@ -30,8 +30,8 @@ pub struct Joining<'a> {
     pub rank: Rank,
     /// One for each rank of the group.
     pub global_ranks: &'a [Rank],
-    /// Becomes this rank's entry in [`Roster::cards`].
-    pub card: Vec<u8>,
+    /// Becomes this rank's entry in [`Roster::peer_info`].
+    pub peer_info: Vec<u8>,
     pub timeout: Duration,
     pub interrupt: Interrupt<'a>,
 }
@@ -41,45 +41,46 @@ pub fn join(mut joining: Joining) -> Result<(Member, Roster)> {
     let Joining { name, rank, global_ranks, .. } = joining;
     let naming = Arc::new(Naming { group: name.into(), rank, global_ranks: global_ranks.into() });
     let (id, secret) = (u128::from_le_bytes(random()), random());
-    let transport = std::mem::take(&mut joining.card);
+    let transport = std::mem::take(&mut joining.peer_info);
     match naming.size() {
         size if rank >= size => {
             let message = format!("there is no rank {rank} among {size}");
             return Err(naming.error(ErrorKind::InvalidArgument, message));
         }
         1 => {
-            let roster = Roster { id, secret, rank, hosts: vec![0], cards: vec![transport] };
+            let roster = Roster { id, secret, rank, hosts: vec![0], peer_info: vec![transport] };
             return Ok((Member::new(Record::register(id, naming), None), roster));
         }
         _ => {}
     }
 
-    let hub = Hub::acquire()?;
+    let control = ControlThread::acquire()?;
     let (process, host_name, host_id) = (Process::this(), host_name(), host_id());
-    let contact = hub.with(|state| {
-        let contact = state.board.add_seat(rank);
-        let card = Card { peer: Peer { contact, host_name, process }, host_id, transport };
+    let contact = control.with(|state| {
+        let contact = state.manager.add_member(rank);
+        let peer_info = PeerInfo { peer: Peer { contact, host_name, process }, host_id, transport };
         let joiner = Joiner {
             naming: naming.clone(),
-            rendezvous: Rendezvous::new(naming.clone(), encode(&card), id, secret),
+            rendezvous: Rendezvous::new(naming.clone(), encode(&peer_info), id, secret),
             contacts: HashMap::new(),
             early: Vec::new(),
         };
-        state.joiners.insert(contact.seat, joiner);
+        state.joiners.insert(contact.member, joiner);
         contact
     });
-    let attempt = Attempt { joining, naming, hub, seat: contact.seat, began: Instant::now() };
+    let attempt =
+        Attempt { joining, naming, control, member: contact.member, began: Instant::now() };
     let joined = match attempt.run(&contact) {
-        Ok(outcome) => outcome.and_then(|assembly| attempt.take_seat(assembly)),
+        Ok(outcome) => outcome.and_then(|info| attempt.start_running(info)),
         Err(own) => {
             attempt.with(|it| it.rendezvous.fail(attempt.naming.for_peers(&own)));
             Err(attempt.naming.own(&own))
         }
     };
     if joined.is_err() {
-        attempt.hub.with(|state| {
-            state.joiners.remove(&attempt.seat);
-            state.board.remove_seat(attempt.seat);
+        attempt.control.with(|state| {
+            state.joiners.remove(&attempt.member);
+            state.manager.remove_member(attempt.member);
         });
     }
     joined
@@ -88,17 +89,17 @@ pub fn join(mut joining: Joining) -> Result<(Member, Roster)> {
 struct Attempt<'a> {
     joining: Joining<'a>,
     naming: Arc<Naming>,
-    hub: Arc<Hub>,
-    seat: SeatId,
+    control: Arc<ControlThread>,
+    member: MemberId,
     began: Instant,
 }
 
 impl Attempt<'_> {
     /// The outer error is this rank's own, of which the others do not know yet.
-    fn run(&self, contact: &Contact) -> Result<Result<Assembly>> {
+    fn run(&self, contact: &Contact) -> Result<Result<GroupInfo>> {
         let timeout = self.joining.timeout;
         self.joining.store.set(&self.key(self.naming.rank), &contact.encode())?;
-        let mut knocked = None;
+        let mut requested = None;
         loop {
             let waited = self.began.elapsed();
             let (outcome, sought, must_call_roll) = self.with(|Joiner { rendezvous, .. }| {
@@ -119,7 +120,7 @@ impl Attempt<'_> {
                 );
                 return Err(Error::new(ErrorKind::Timeout, message));
             } else if let Some(parent) = sought {
-                self.seek(parent, &mut knocked)?;
+                self.seek(parent, &mut requested)?;
                 let pause = (waited / 8).clamp(Duration::from_micros(100), ANSWER_TIME);
                 self.sleep(pause, |it| it.sought().is_none())?;
             } else {
@@ -128,11 +129,12 @@ impl Attempt<'_> {
         }
     }
 
-    fn seek(&self, parent: Rank, knocked: &mut Option<(Contact, Instant)>) -> Result<()> {
+    fn seek(&self, parent: Rank, requested: &mut Option<(Contact, Instant)>) -> Result<()> {
         let Some(contact) = self.look_up(parent)? else { return Ok(()) };
-        if knocked.is_none_or(|(known, when)| known != contact || when.elapsed() > KNOCK_AGAIN) {
-            *knocked = Some((contact, Instant::now()));
-            self.approach(parent, contact, Rendezvous::knock);
+        if requested.is_none_or(|(known, when)| known != contact || when.elapsed() > REQUEST_AGAIN)
+        {
+            *requested = Some((contact, Instant::now()));
+            self.approach(parent, contact, Rendezvous::request_join);
             self.sleep(POLL, |it| !it.awaits(parent))?;
         }
         Ok(())
@@ -165,31 +167,34 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    fn take_seat(&self, Assembly { id, secret, cards }: Assembly) -> Result<(Member, Roster)> {
+    fn start_running(
+        &self,
+        GroupInfo { id, secret, peers: encoded }: GroupInfo,
+    ) -> Result<(Member, Roster)> {
         let mut roster =
-            Roster { id, secret, rank: self.naming.rank, hosts: vec![], cards: vec![] };
+            Roster { id, secret, rank: self.naming.rank, hosts: vec![], peer_info: vec![] };
         let (mut peers, mut hosts) = (Vec::new(), HashMap::new());
-        for bytes in cards {
-            let card: Card = postcard::from_bytes(&bytes)
-                .map_err(|cause| Error::system("reading another rank's card", cause))?;
+        for bytes in encoded {
+            let peer_info: PeerInfo = postcard::from_bytes(&bytes)
+                .map_err(|cause| Error::system("reading another rank's peer info", cause))?;
             let next = hosts.len() as u32;
-            roster.hosts.push(*hosts.entry(card.host_id).or_insert(next));
-            roster.cards.push(card.transport);
-            peers.push(card.peer);
+            roster.hosts.push(*hosts.entry(peer_info.host_id).or_insert(next));
+            roster.peer_info.push(peer_info.transport);
+            peers.push(peer_info.peer);
         }
         let record = Record::register(id, self.naming.clone());
-        self.hub.with(|state| {
-            let joiner = state.joiners.remove(&self.seat).expect("the seat is still joining");
-            state.board.seal(self.seat, peers.iter().map(|peer| peer.contact.seat).collect());
+        self.control.with(|state| {
+            let joiner = state.joiners.remove(&self.member).expect("the member is still joining");
+            state.manager.seal(self.member, peers.iter().map(|peer| peer.contact.member).collect());
             let linked = joiner.rendezvous.neighbours();
-            let mut runner = Runner::new(self.seat, record.clone(), peers, &linked);
-            runner.drive(&mut state.board, &mut state.notices, |_, _| {});
+            let mut runner = Runner::new(self.member, record.clone(), peers, &linked);
+            runner.drive(&mut state.manager, &mut state.notices, |_, _| {});
             for (peer, event) in joiner.early {
-                runner.handle(peer, event, &mut state.board, &mut state.notices);
+                runner.handle(peer, event, &mut state.manager, &mut state.notices);
             }
-            state.runners.insert(self.seat, runner);
+            state.runners.insert(self.member, runner);
         });
-        Ok((Member::new(record, Some((self.hub.clone(), self.seat))), roster))
+        Ok((Member::new(record, Some((self.control.clone(), self.member))), roster))
     }
 
     fn key(&self, rank: Rank) -> String {
@@ -201,17 +206,18 @@ impl Attempt<'_> {
     }
 
     fn approach(&self, rank: Rank, contact: Contact, ask: fn(&mut Rendezvous, Rank)) {
-        self.hub.with(|state| {
-            state.board.release_unless((self.seat, rank), contact.seat);
-            let joiner = state.joiners.get_mut(&self.seat).expect("the seat is still joining");
+        self.control.with(|state| {
+            state.manager.release_unless((self.member, rank), contact.member);
+            let joiner = state.joiners.get_mut(&self.member).expect("the member is still joining");
             joiner.contacts.insert(rank, contact);
             ask(&mut joiner.rendezvous, rank);
         });
     }
 
     fn with<R>(&self, change: impl FnOnce(&mut Joiner) -> R) -> R {
-        self.hub
-            .with(|it| change(it.joiners.get_mut(&self.seat).expect("the seat is still joining")))
+        self.control.with(|it| {
+            change(it.joiners.get_mut(&self.member).expect("the member is still joining"))
+        })
     }
 
     /// Until `is_ready` holds, the rendezvous is over or `limit` has passed.
@@ -219,7 +225,7 @@ impl Attempt<'_> {
         let began = Instant::now();
         let is_ready = |it: &Joiner| it.rendezvous.outcome.is_some() || is_ready(&it.rendezvous);
         while let Some(left) = limit.checked_sub(began.elapsed()) {
-            if self.hub.wait(self.seat, left.min(POLL), is_ready) {
+            if self.control.wait(self.member, left.min(POLL), is_ready) {
                 break;
             }
             if self.began.elapsed() >= POLL && (self.joining.interrupt)() {

@@ -1,18 +1,18 @@
-//! The control plane: ranks meet through a store, then keep a few links to each other over which they
-//! learn of deaths, stalls and mismatches. No tensor data passes through here.
+//! The control plane: ranks meet through a store, then keep a few links to each other over which
+//! they learn of deaths, stalls and mismatches. No tensor data passes through here.
 //!
 //! The protocol is in [`rsccl_core::watch`]. This crate gives it sockets, a clock and a thread.
 
-mod card;
 mod clock;
 mod connection;
-mod hub;
+mod control_thread;
 mod join;
+mod manager;
 mod member;
+mod peer_info;
 mod process;
 mod record;
-mod seat;
-mod switchboard;
+mod runner;
 mod trace;
 
 pub use join::{Joining, join};

@@ -1,5 +1,5 @@
-use crate::card::SeatId;
-use crate::hub::Hub;
+use crate::control_thread::ControlThread;
+use crate::peer_info::MemberId;
 use crate::record::{OnFailure, Record};
 use crate::{Ticket, clock, trace};
 use parking_lot::Mutex;
@@ -14,13 +14,16 @@ const LONGEST_DIAGNOSIS: Duration = Duration::from_secs(3);
 pub struct Member {
     record: Arc<Record>,
     /// Absent in a group of one, and after leaving.
-    seat: Mutex<Option<(Arc<Hub>, SeatId)>>,
+    control: Mutex<Option<(Arc<ControlThread>, MemberId)>>,
     pid: u32,
 }
 
 impl Member {
-    pub(crate) fn new(record: Arc<Record>, seat: Option<(Arc<Hub>, SeatId)>) -> Self {
-        Self { record, seat: Mutex::new(seat), pid: std::process::id() }
+    pub(crate) fn new(
+        record: Arc<Record>,
+        control: Option<(Arc<ControlThread>, MemberId)>,
+    ) -> Self {
+        Self { record, control: Mutex::new(control), pid: std::process::id() }
     }
 
     /// Has `callback` run once, on any thread, when the group fails for any reason; or now, if it
@@ -49,19 +52,20 @@ impl Member {
         self.record.journal.lock().end(ticket, stamp);
     }
 
-    /// Tells the other ranks that this one is going and has not died. It does nothing a second time,
-    /// or in a forked child.
+    /// Tells the other ranks that this one is going and has not died. It does nothing a second
+    /// time, or in a forked child.
     pub fn leave(&self) {
         if self.is_inherited() {
             return;
         }
-        let seat = self.seat.lock().take();
-        if let Some((hub, seat)) = seat {
-            hub.with(|state| {
-                if let Some(mut runner) = state.runners.remove(&seat) {
-                    runner.drive(&mut state.board, &mut state.notices, |it, local| it.leave(local));
+        let control = self.control.lock().take();
+        if let Some((control, member)) = control {
+            control.with(|state| {
+                if let Some(mut runner) = state.runners.remove(&member) {
+                    runner
+                        .drive(&mut state.manager, &mut state.notices, |it, local| it.leave(local));
                 }
-                state.board.remove_seat(seat);
+                state.manager.remove_member(member);
             });
         }
         trace::finish_writing();
@@ -82,15 +86,15 @@ impl Supervisor for Member {
         if self.is_inherited() {
             return fallback;
         }
-        let seat = self.seat.lock().clone().filter(|_| self.failure().is_none());
-        if let Some((hub, seat)) = seat {
+        let control = self.control.lock().clone().filter(|_| self.failure().is_none());
+        if let Some((control, member)) = control {
             let mut is_watched = false;
-            hub.drive(seat, |watch, local| {
+            control.drive(member, |monitor, local| {
                 is_watched = true;
-                watch.diagnose(symptom, local);
+                monitor.diagnose(symptom, local);
             });
             if is_watched && end.sleep(LONGEST_DIAGNOSIS).is_none() {
-                hub.drive(seat, |watch, _| watch.fail(fallback.clone()));
+                control.drive(member, |monitor, _| monitor.fail(fallback.clone()));
             }
         }
         self.record.fail(fallback.clone());
@@ -101,8 +105,8 @@ impl Supervisor for Member {
 impl Drop for Member {
     fn drop(&mut self) {
         if self.is_inherited() {
-            // The hub's thread exists only in the parent.
-            std::mem::forget(self.seat.get_mut().take());
+            // The control thread exists only in the parent.
+            std::mem::forget(self.control.get_mut().take());
         }
         self.leave();
     }

@@ -1,7 +1,7 @@
 //! What the kernel says about another rank on the same machine.
 //!
-//! A killed process keeps its sockets until it has given back its memory and its GPU, which can take
-//! seconds. Its flags change at once.
+//! A killed process keeps its sockets until it has given back its memory and its GPU, which can
+//! take seconds. Its flags change at once.
 
 use serde::{Deserialize, Serialize};
 use std::fs;

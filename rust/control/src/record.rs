@@ -1,10 +1,11 @@
-//! What a group's callers, the control thread and the trace writer share; and all of them in a process.
+//! What a group's callers, the control thread and the trace writer share; and all of them in a
+//! process.
 
-use crate::hub::Hub;
+use crate::control_thread::ControlThread;
 use crate::{clock, trace};
 use parking_lot::Mutex;
 use rsccl_core::watch::{
-    Elsewhere, FINDING_LASTS, Journal, Naming, STUCK_AFTER, SharedJournal, Stamp,
+    Elsewhere, FINDING_LASTS, Journal, Naming, STUCK_AFTER, SharedJournal, Timestamp,
 };
 use rsccl_core::{Completion, Error};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
@@ -58,7 +59,8 @@ impl Record {
     pub fn fail(self: &Arc<Self>, error: Error) {
         let globals = Globals::get();
         {
-            // Held until the trace is on its way, so that a waiter who wakes cannot exit without it.
+            // Held until the trace is on its way, so that a waiter who wakes cannot exit without
+            // it.
             let mut writer = globals.writer.lock();
             if self.failure().is_some() {
                 return;
@@ -83,7 +85,8 @@ impl Record {
         }
     }
 
-    /// What the process is doing in its other groups, if that may explain its absence from this one.
+    /// What the process is doing in its other groups, if that may explain its absence from this
+    /// one.
     pub fn elsewhere(self: &Arc<Self>) -> Option<Elsewhere> {
         let (globals, now) = (Globals::get(), clock::now());
         let groups = globals.groups.lock().clone();
@@ -127,10 +130,10 @@ impl Record {
 #[derive(Default)]
 pub struct Globals {
     pid: u32,
-    pub hub: Mutex<Weak<Hub>>,
+    pub control: Mutex<Weak<ControlThread>>,
     pub groups: Mutex<Vec<Arc<Record>>>,
     /// The latest first.
-    pub failures: Mutex<Vec<(Arc<Record>, Stamp)>>,
+    pub failures: Mutex<Vec<(Arc<Record>, Timestamp)>>,
     pub writer: Mutex<trace::Writer>,
 }
 

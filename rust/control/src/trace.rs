@@ -2,7 +2,7 @@
 
 use crate::clock;
 use crate::record::{Globals, Record};
-use rsccl_core::watch::{Call, Entry, Stamp};
+use rsccl_core::watch::{Entry, NumberedCall, Timestamp};
 use rsccl_core::{DeviceKind, Error, Rank, Result};
 use serde::Serialize;
 use std::fs::{self, File};
@@ -93,14 +93,14 @@ pub fn dump_trace(directory: Option<&Path>) -> Result<PathBuf> {
     Ok(path)
 }
 
-fn group(record: &Record, wall_time: impl Fn(Stamp) -> u64) -> Group<'_> {
+fn group(record: &Record, wall_time: impl Fn(Timestamp) -> u64) -> Group<'_> {
     let journal = record.journal.lock();
     let mut entries: Vec<_> = journal.entries().collect();
     let [cpu, gpu] = journal.collectives();
     drop(journal);
     entries.sort_by_key(|(entry, _)| entry.began);
-    let operation = |(Entry { call, began, .. }, ended): (Entry, Option<Stamp>)| {
-        let Call { device, number, signature } = call;
+    let operation = |(Entry { call, began, .. }, ended): (Entry, Option<Timestamp>)| {
+        let NumberedCall { device, number, signature } = call;
         Operation {
             device: if device == DeviceKind::Gpu { "gpu" } else { "cpu" },
             number,

@@ -1,6 +1,6 @@
-mod rig;
+mod fixture;
 
-use rig::{LONG, Memory, all_reduce, attempt, group, joined};
+use fixture::{LONG, Memory, all_reduce, attempt, group, joined};
 use rsccl_control::{Member, dump_trace};
 use rsccl_core::{
     DeviceKind, Error, ErrorKind, Op, Result, Roster, Signature, Store, Supervisor, Symptom,
@@ -25,10 +25,13 @@ fn ranks_agree_on_a_fresh_roster_whatever_the_store_holds() {
     let (store, mut ids) = (Memory::default(), Vec::new());
     for size in [1, 2, 3, 13, 13, 5] {
         let (_members, rosters) = joined(&store, size);
-        let cards: Vec<_> = (0..size).map(|rank| vec![rank as u8]).collect();
+        let peers: Vec<_> = (0..size).map(|rank| vec![rank as u8]).collect();
         for (rank, roster) in rosters.iter().enumerate() {
             assert_eq!((roster.id, roster.secret), (rosters[0].id, rosters[0].secret));
-            assert_eq!((roster.rank, &roster.cards, &roster.hosts), (rank, &cards, &vec![0; size]));
+            assert_eq!(
+                (roster.rank, &roster.peer_info, &roster.hosts),
+                (rank, &peers, &vec![0; size])
+            );
         }
         assert!(!ids.contains(&rosters[0].id));
         ids.push(rosters[0].id);
@@ -80,9 +83,9 @@ fn a_rank_of_another_version_is_named() {
                 None => thread::yield_now(),
             }
         };
-        let (_format, endpoint, group, key, seat): (u8, Endpoint, u128, Secret, u64) =
+        let (_format, endpoint, group, key, member): (u8, Endpoint, u128, Secret, u64) =
             postcard::from_bytes(&bytes).unwrap();
-        let claim = Claim { group, from: 1, to: seat as usize };
+        let claim = Claim { group, from: 1, to: member as usize };
         let mut handshake = Handshake::dial_as("0.0.1", claim, &key);
         let stream = rsccl_net::connect(&endpoint).unwrap();
         while let Ok(None) = handshake.advance(&*stream, |_| None) {

@@ -11,7 +11,7 @@ pub struct Roster {
     /// Each rank's host. Hosts are numbered from zero in order of first appearance.
     pub hosts: Vec<u32>,
     /// What each rank's CPU transport published about itself.
-    pub cards: Vec<Vec<u8>>,
+    pub peer_info: Vec<Vec<u8>>,
 }
 
 impl Roster {

@@ -1,12 +1,12 @@
 //! Setting up: what a rank prepares before the group meets, and how that becomes a transport.
 
-use crate::card::{Card, Seating, Sharing};
-use crate::machine::{Machine, Probe};
+use crate::fabric::{HostFabric, PollState};
 use crate::p2p::Transfers;
-use crate::progress::{Hub, note_local_ranks};
+use crate::peer_info::{PeerInfo, Placement, Sharing};
+use crate::progress::{ProgressEngine, note_local_ranks};
 use crate::reduce::Isa;
-use crate::shm::{Bell, Island, Mapping, Offer, OwnBell};
-use crate::tcp::{Network, Switchboard};
+use crate::shm::{Doorbell, Mapping, Offer, OwnDoorbell, ShmDomain};
+use crate::tcp::{ConnectionManager, Network};
 use crate::transport::Transport;
 use rsccl_core::schedule::{Layout, Schedule};
 use rsccl_core::{Error, Interrupt, Result, Roster, Supervisor};
@@ -29,7 +29,7 @@ pub struct Config {
 pub struct Endpoint {
     listener: Listener,
     offer: Option<Offer>,
-    card: Card,
+    info: PeerInfo,
 }
 
 impl Endpoint {
@@ -39,7 +39,7 @@ impl Endpoint {
         let bytes = bytes.min(MAX_SHARED_MEMORY);
         let (sharing, offer) = match (bytes > 0).then(|| Offer::reserve(bytes)) {
             None => (Sharing::Off, None),
-            Some(Ok(offer)) => (Sharing::Ready { mailbox: offer.mailbox, bytes }, Some(offer)),
+            Some(Ok(offer)) => (Sharing::Ready { socket_id: offer.socket_id, bytes }, Some(offer)),
             Some(Err(cause)) => {
                 tracing::warn!("no shared memory, so CPU tensors will use TCP: {cause}");
                 (Sharing::Failed { errno: cause.raw_os_error().unwrap_or(0) }, None)
@@ -47,13 +47,13 @@ impl Endpoint {
         };
         let digest = blake3::hash(rsccl_net::machine_id().as_bytes());
         let machine = u64::from_le_bytes(*digest.as_bytes().first_chunk().expect("32 bytes"));
-        let card = Card { machine, listener: listener.endpoint(), sharing };
-        Ok(Self { listener, offer, card })
+        let info = PeerInfo { machine, listener: listener.endpoint(), sharing };
+        Ok(Self { listener, offer, info })
     }
 
-    /// What the other ranks need to know, for [`Roster::cards`].
-    pub fn card(&self) -> Vec<u8> {
-        self.card.encode()
+    /// What the other ranks need to know, for [`Roster::peer_info`].
+    pub fn peer_info(&self) -> Vec<u8> {
+        self.info.encode()
     }
 
     /// All ranks call this together. It waits for the ranks that share memory with this one;
@@ -65,37 +65,38 @@ impl Endpoint {
         timeout: Duration,
         interrupt: Interrupt,
     ) -> Result<Transport> {
-        let seating = Seating::of(roster)?;
-        let description = format!("{}\nreductions: {}", seating.describe(), Isa::best().name());
-        note_local_ranks(seating.ranks_on_this_machine());
-        let mailboxes = seating.mailboxes();
-        let Seating { cards, topology, layout, .. } = seating;
+        let placement = Placement::of(roster)?;
+        let description = format!("{}\nreductions: {}", placement.describe(), Isa::best().name());
+        note_local_ranks(placement.ranks_on_this_machine());
+        let socket_ids = placement.socket_ids();
+        let Placement { peers, topology, layout, .. } = placement;
         let private =
             |bytes| Mapping::private(bytes).map_err(|e| Error::system("mapping memory", e));
 
-        let (mut island, bell) = match self.offer.filter(|_| topology.neighbours().len() > 1) {
-            Some(offer) => offer.hand_over(roster, &mailboxes, layout, timeout, interrupt)?,
+        let (mut domain, doorbell) = match self.offer.filter(|_| topology.neighbours().len() > 1) {
+            Some(offer) => offer.hand_over(roster, &socket_ids, layout, timeout, interrupt)?,
             None => {
-                let bell = OwnBell::new(private(size_of::<Bell>())?);
-                (Island { layout, me: 0, _mappings: vec![] }, bell)
+                let doorbell = OwnDoorbell::new(private(size_of::<Doorbell>())?);
+                (ShmDomain { layout, me: 0, _mappings: vec![] }, doorbell)
             }
         };
         let mut network = None;
-        if topology.islands() > 1 {
-            let scratch = private(Layout::SCRATCH_AREAS * island.layout.sizes.scratch)?;
-            island.layout.scratch = scratch.addr();
-            island._mappings.push(scratch);
-            let listeners = cards.iter().map(|card| card.listener).collect();
-            let started = Network::start(self.listener, listeners, roster, bell.clone());
+        if topology.domains() > 1 {
+            let scratch = private(Layout::SCRATCH_AREAS * domain.layout.sizes.scratch)?;
+            domain.layout.scratch = scratch.addr();
+            domain._mappings.push(scratch);
+            let listeners = peers.iter().map(|info| info.listener).collect();
+            let started = Network::start(self.listener, listeners, roster, doorbell.clone());
             network = Some(started.map_err(|e| Error::system("starting the TCP transport", e))?);
         }
 
-        let (island, probe) = (Arc::new(island), Arc::new(Probe::default()));
-        let switchboard: Option<Arc<Switchboard>> = network.as_ref().map(Network::switchboard);
-        let transfers = Transfers::new(topology.clone(), island.clone(), switchboard.clone());
-        let machine = Machine::new(&topology, island.clone(), switchboard, probe.clone());
-        let schedule = Schedule::new(machine, topology, island.layout.clone());
-        let hub = Hub::new(schedule, probe, transfers, bell, supervisor);
-        Ok(Transport::new(hub, network, description))
+        let (domain, poll_state) = (Arc::new(domain), Arc::new(PollState::default()));
+        let connections: Option<Arc<ConnectionManager>> =
+            network.as_ref().map(Network::connections);
+        let transfers = Transfers::new(topology.clone(), domain.clone(), connections.clone());
+        let fabric = HostFabric::new(&topology, domain.clone(), connections, poll_state.clone());
+        let schedule = Schedule::new(fabric, topology, domain.layout.clone());
+        let engine = ProgressEngine::new(schedule, poll_state, transfers, doorbell, supervisor);
+        Ok(Transport::new(engine, network, description))
     }
 }

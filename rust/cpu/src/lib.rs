@@ -1,10 +1,10 @@
 //! Collectives, sends and receives on host memory: through shared memory among the ranks of a host,
 //! and over TCP between hosts. The algorithms are in [`rsccl_core::schedule`].
 
-mod card;
 mod endpoint;
-mod machine;
+mod fabric;
 mod p2p;
+mod peer_info;
 mod pipe;
 mod prefetch;
 mod progress;

@@ -1,6 +1,6 @@
 //! A two-way stream of bytes that never blocks, whatever carries it.
 
-use crate::shm::{Island, Mapping, Ring, Rounds, Topics};
+use crate::shm::{Mapping, Ring, Rounds, ShmDomain, Topics};
 use crate::tcp::Socket;
 use rsccl_core::schedule::Span;
 use std::io;
@@ -18,18 +18,18 @@ pub enum Pipe {
 #[derive(Clone)]
 pub enum Owner {
     /// With the member at the other end.
-    Island(Arc<Island>, usize),
+    ShmDomain(Arc<ShmDomain>, usize),
     Process {
         _mapping: Arc<Mapping>,
     },
 }
 
 impl Pipe {
-    /// One end of the channel between two members of an island. Each end must be made only once.
-    pub fn in_island(island: &Arc<Island>, peer: usize, sending: bool) -> Self {
-        let (from, to) = if sending { (island.me, peer) } else { (peer, island.me) };
-        let channel = Span { addr: island.layout.channel(from, to), len: island.layout.channel };
-        Self::over(channel, sending, Owner::Island(island.clone(), peer))
+    /// One end of the channel between two members of a domain. Each end must be made only once.
+    pub fn in_domain(domain: &Arc<ShmDomain>, peer: usize, sending: bool) -> Self {
+        let (from, to) = if sending { (domain.me, peer) } else { (peer, domain.me) };
+        let channel = Span { addr: domain.layout.channel(from, to), len: domain.layout.channel };
+        Self::over(channel, sending, Owner::ShmDomain(domain.clone(), peer))
     }
 
     /// The sending and the receiving end of a channel within this process.
@@ -88,8 +88,8 @@ impl Owner {
     /// The other end may be asleep, waiting for the data or for the room.
     #[inline]
     fn announce(&self, moved: usize) -> usize {
-        if let (Self::Island(island, peer), 1..) = (self, moved) {
-            island.bell(*peer).ring(Topics::TRANSFERS);
+        if let (Self::ShmDomain(domain, peer), 1..) = (self, moved) {
+            domain.doorbell(*peer).ring(Topics::TRANSFERS);
         }
         moved
     }

@@ -1,4 +1,4 @@
-use crate::progress::Hub;
+use crate::progress::ProgressEngine;
 use crate::tcp::Network;
 use parking_lot::Mutex;
 use rsccl_core::{Completion, Error, Interrupt, Op, Outcome, Result};
@@ -11,14 +11,18 @@ use std::time::{Duration, Instant};
 /// input. The collectives of a batch run in order; its sends and receives all progress together.
 /// The first failure goes to the supervisor, and every call from then on gets its error.
 pub struct Transport {
-    hub: Arc<Hub>,
+    engine: Arc<ProgressEngine>,
     network: Mutex<Option<Network>>,
     description: String,
 }
 
 impl Transport {
-    pub(crate) fn new(hub: Arc<Hub>, network: Option<Network>, description: String) -> Self {
-        Self { hub, network: Mutex::new(network), description }
+    pub(crate) fn new(
+        engine: Arc<ProgressEngine>,
+        network: Option<Network>,
+        description: String,
+    ) -> Self {
+        Self { engine, network: Mutex::new(network), description }
     }
 
     /// Runs `ops` to their end. Collectives with none queued ahead run on this thread and allocate
@@ -29,7 +33,7 @@ impl Transport {
     #[inline]
     pub unsafe fn run(&self, ops: &[Op], timeout: Duration, interrupt: Interrupt) -> Outcome {
         // SAFETY: the conditions are the same.
-        unsafe { self.hub.run(ops, timeout, interrupt) }
+        unsafe { self.engine.run(ops, timeout, interrupt) }
     }
 
     /// Starts `ops` without waiting for any peer. They finish whether or not anyone waits. A
@@ -39,31 +43,31 @@ impl Transport {
     /// The buffers are valid, and left alone by others, until the completion has an outcome.
     pub unsafe fn submit(&self, ops: Vec<Op>, timeout: Duration) -> Result<Arc<Completion>> {
         // SAFETY: the conditions are the same.
-        unsafe { self.hub.submit(ops, timeout) }
+        unsafe { self.engine.submit(ops, timeout) }
     }
 
     /// Advances the submitted work on this thread, until `work` has finished or `limit` has passed.
     pub fn wait(&self, work: &Completion, limit: Duration) {
-        self.hub.attend(limit, || work.outcome().is_some());
+        self.engine.drive_until(limit, || work.outcome().is_some());
     }
 
     /// Fails pending work and later calls with `error`, unless the group has failed already.
     /// A completion's callback must not call this or [`Self::close`].
     pub fn abort(&self, error: Error) {
-        self.hub.abort(error);
+        self.engine.abort(error);
     }
 
     /// Gives pending work `grace` to finish, aborts the rest, and frees threads, descriptors and
     /// memory. What this rank has sent still reaches its peers.
     pub fn close(&self, grace: Duration) {
         let start = Instant::now();
-        let was_well = self.hub.close(grace);
+        let was_well = self.engine.close(grace);
         if let Some(network) = self.network.lock().take() {
             let linger =
                 if was_well { grace.saturating_sub(start.elapsed()) } else { Duration::ZERO };
             network.close(linger);
         }
-        self.hub.detach();
+        self.engine.detach();
     }
 
     /// Which peers are reached how, and why.

@@ -1,10 +1,10 @@
 //! A blocking collective allocates nothing once its links exist.
 
 #[expect(dead_code)]
-#[path = "group/rig.rs"]
-mod rig;
+#[path = "group/fixture.rs"]
+mod fixture;
 
-use rig::*;
+use fixture::*;
 use rsccl_core::{DType, Kind, Op, Parts};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

@@ -2,11 +2,11 @@
 //! loom's atomics and a model of the futex. A lost wake-up shows as a deadlock, and a missing
 //! ordering as a race on a cell.
 
-#[expect(dead_code)]
-#[path = "../src/shm/bell.rs"]
-mod bell;
 #[path = "../src/shm/cursors.rs"]
 mod cursors;
+#[expect(dead_code)]
+#[path = "../src/shm/doorbell.rs"]
+mod doorbell;
 #[path = "../src/shm/rounds.rs"]
 mod rounds;
 
@@ -42,11 +42,11 @@ mod sync {
     }
 }
 
-use bell::{Bell, Topics};
 use cursors::{Counter, Cursor};
+use doorbell::{Doorbell, Topics};
 use loom::cell::UnsafeCell;
 use rounds::{Flag, Rounds};
-use rsccl_core::schedule::Note;
+use rsccl_core::schedule::RoundHeader;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -66,10 +66,10 @@ fn explore<S: Default + 'static>(threads: usize, preemptions: usize, body: fn(&S
     });
 }
 
-/// What a driver does once it has run out of patience.
-fn wait(bell: &Bell, topics: Topics, mut poll: impl FnMut() -> bool) {
+/// What a driver does once it has stopped spinning.
+fn wait(doorbell: &Doorbell, topics: Topics, mut poll: impl FnMut() -> bool) {
     while !poll() {
-        let listening = bell.listen(topics);
+        let listening = doorbell.listen(topics);
         if poll() {
             return;
         }
@@ -94,15 +94,15 @@ impl Place {
 
 #[derive(Default)]
 struct Member {
-    bell: Bell,
+    doorbell: Doorbell,
     flags: [Flag; 2],
-    boards: [Place; 2],
-    trays: [Place; 3],
+    broadcast_slots: [Place; 2],
+    slots: [Place; 3],
 }
 
-struct Island(Vec<Member>);
+struct ShmDomain(Vec<Member>);
 
-impl Rounds for Island {
+impl Rounds for ShmDomain {
     fn members(&self) -> usize {
         self.0.len()
     }
@@ -111,56 +111,59 @@ impl Rounds for Island {
         &self.0[member].flags[round as usize % 2]
     }
 
-    fn bell(&self, member: usize) -> &Bell {
-        &self.0[member].bell
+    fn doorbell(&self, member: usize) -> &Doorbell {
+        &self.0[member].doorbell
     }
 }
 
-struct Of<const MEMBERS: usize>(Island);
+struct Of<const MEMBERS: usize>(ShmDomain);
 
 impl<const MEMBERS: usize> Default for Of<MEMBERS> {
     fn default() -> Self {
-        Self(Island((0..MEMBERS).map(|_| Member::default()).collect()))
+        Self(ShmDomain((0..MEMBERS).map(|_| Member::default()).collect()))
     }
 }
 
-fn take_part(island: &Island, me: usize, rounds: u64) {
+fn take_part(domain: &ShmDomain, me: usize, rounds: u64) {
     let value = |member: usize, round: u64| 10 * round + member as u64;
-    let peers = (0..island.members()).filter(|&peer| peer != me);
-    let board = |member: usize, round: u64| &island.0[member].boards[round as usize % 2];
-    let tray = |peer: usize, round: u64| match round % 2 {
-        0 => &island.0[me].trays[peer],
-        _ => &island.0[peer].trays[me],
+    let peers = (0..domain.members()).filter(|&peer| peer != me);
+    let broadcast_slot =
+        |member: usize, round: u64| &domain.0[member].broadcast_slots[round as usize % 2];
+    let slot = |peer: usize, round: u64| match round % 2 {
+        0 => &domain.0[me].slots[peer],
+        _ => &domain.0[peer].slots[me],
     };
     for round in 1..=rounds {
         for peer in peers.clone() {
-            let found = tray(peer, round).swap(value(me, round));
+            let found = slot(peer, round).swap(value(me, round));
             assert_eq!(found, if round > 1 { value(peer, round - 1) } else { 0 });
         }
-        board(me, round).swap(value(me, round));
-        island.flag(me, round).publish(round, Note { word: value(me, round), ..Note::default() });
-        wait(island.bell(me), Topics::COLLECTIVES, || island.has_finished(me, round));
+        broadcast_slot(me, round).swap(value(me, round));
+        domain
+            .flag(me, round)
+            .publish(round, RoundHeader { word: value(me, round), ..RoundHeader::default() });
+        wait(domain.doorbell(me), Topics::COLLECTIVES, || domain.has_finished(me, round));
         for peer in peers.clone() {
-            assert_eq!(island.flag(peer, round).note().word, value(peer, round));
-            assert_eq!(board(peer, round).get(), value(peer, round));
+            assert_eq!(domain.flag(peer, round).header().word, value(peer, round));
+            assert_eq!(broadcast_slot(peer, round).get(), value(peer, round));
         }
     }
 }
 
 #[test]
-fn two_members_reuse_flags_boards_and_trays_safely() {
-    explore(2, 2, |Of::<2>(island), me| take_part(island, me, 3));
+fn two_members_reuse_flags_broadcast_slots_and_slots_safely() {
+    explore(2, 2, |Of::<2>(domain), me| take_part(domain, me, 3));
 }
 
 #[test]
 fn whoever_sees_the_round_finish_wakes_all_sleepers() {
-    explore(3, 1, |Of::<3>(island), me| take_part(island, me, 1));
+    explore(3, 1, |Of::<3>(domain), me| take_part(domain, me, 1));
 }
 
 #[derive(Default)]
 struct Channel {
     counters: [Counter; 2],
-    bells: [Bell; 2],
+    doorbells: [Doorbell; 2],
     bytes: [Place; 2],
 }
 
@@ -171,7 +174,7 @@ fn a_ring_delivers_in_order_across_its_wrap() {
         let mut cursor = [Cursor::writer, Cursor::reader][end](channel.bytes.len());
         let mut passed = 0;
         while passed < LENGTH {
-            wait(&channel.bells[end], Topics::TRANSFERS, || {
+            wait(&channel.doorbells[end], Topics::TRANSFERS, || {
                 let stretch =
                     cursor.take(&channel.counters[1 - end], 1 + passed as usize % 2 * end);
                 for byte in &channel.bytes[stretch.clone()] {
@@ -181,22 +184,22 @@ fn a_ring_delivers_in_order_across_its_wrap() {
                 !stretch.is_empty()
             });
             cursor.commit(&channel.counters[end]);
-            channel.bells[1 - end].ring(Topics::TRANSFERS);
+            channel.doorbells[1 - end].ring(Topics::TRANSFERS);
         }
     });
 }
 
 #[test]
-fn sleepers_on_one_bell_each_hear_their_own_topic() {
-    explore(3, 3, |(bell, news): &(Bell, [sync::AtomicU32; 2]), thread| {
+fn sleepers_on_one_doorbell_each_hear_their_own_topic() {
+    explore(3, 3, |(doorbell, news): &(Doorbell, [sync::AtomicU32; 2]), thread| {
         let topics = [Topics::COLLECTIVES, Topics::TRANSFERS];
         let relaxed = std::sync::atomic::Ordering::Relaxed;
         if thread < 2 {
-            return wait(bell, topics[thread], || news[thread].load(relaxed) == 1);
+            return wait(doorbell, topics[thread], || news[thread].load(relaxed) == 1);
         }
         for (news, topic) in news.iter().zip(topics) {
             news.store(1, relaxed);
-            bell.ring(topic);
+            doorbell.ring(topic);
         }
     });
 }

@@ -38,7 +38,7 @@ impl Store for Folder {
 /// Aligned like a torch tensor.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-struct Line(#[expect(dead_code, reason = "reached by address")] [u8; 64]);
+struct CacheLine(#[expect(dead_code, reason = "reached by address")] [u8; 64]);
 
 /// The calls that make up one run of the operation `name`.
 fn calls(name: &str, dtype: DType, whole: Buffer, other: Buffer, group: &Group) -> Vec<Op> {
@@ -88,7 +88,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let group = Group::join(store, membership, Duration::from_secs(120), Options::default())?;
 
     let connection = UnixStream::connect(address)?;
-    let mut memory: [Vec<Line>; 2] = Default::default();
+    let mut memory: [Vec<CacheLine>; 2] = Default::default();
     for command in BufReader::new(&connection).lines() {
         let command = command?;
         let [_, name, dtype, mode, bytes, runs] = command.split(' ').collect::<Vec<_>>()[..] else {
@@ -97,7 +97,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let dtype = *DType::ALL.iter().find(|it| it.name() == dtype).ok_or("unknown dtype")?;
         let (bytes, runs): (usize, usize) = (bytes.parse()?, runs.parse()?);
         let [whole, other] = memory.each_mut().map(|lines| {
-            lines.resize(bytes.div_ceil(size_of::<Line>()), Line([0; 64]));
+            lines.resize(bytes.div_ceil(size_of::<CacheLine>()), CacheLine([0; 64]));
             Buffer { addr: lines.as_mut_ptr() as usize, count: bytes / dtype.size() / size * size }
         });
         let (mut ops, is_async) = (calls(name, dtype, whole, other, &group), mode == "async");

@@ -99,9 +99,9 @@ impl Group {
         let (timeout, interrupt) = (timeout.min(LONGEST), &interrupted);
 
         let endpoint = rsccl_cpu::Endpoint::bind(&rsccl_cpu::Config { shared_memory_bytes })?;
-        let (rank, card) = (*rank, endpoint.card());
+        let (rank, peer_info) = (*rank, endpoint.peer_info());
         let joining =
-            Joining { store: &*store, name, rank, global_ranks, card, timeout, interrupt };
+            Joining { store: &*store, name, rank, global_ranks, peer_info, timeout, interrupt };
         let (member, roster) = rsccl_control::join(joining)?;
         let member = Arc::new(member);
         let stop = || interrupted() || member.failure().is_some();

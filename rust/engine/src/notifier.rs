@@ -127,7 +127,7 @@ mod tests {
     use super::*;
     use std::sync::mpsc;
 
-    const PATIENCE: Duration = Duration::from_secs(30);
+    const LIMIT: Duration = Duration::from_secs(30);
 
     fn notifier() -> &'static Notifier {
         Box::leak(Box::default())
@@ -140,7 +140,7 @@ mod tests {
             let ran = ran.clone();
             notifier.post(Box::new(move || ran.send(index).unwrap()));
         }
-        notifier.stop(PATIENCE);
+        notifier.stop(LIMIT);
         assert!(order.try_iter().eq(0..100));
     }
 
@@ -148,7 +148,7 @@ mod tests {
     fn a_job_may_wait_for_a_later_one() {
         let (notifier, (signal, signalled), (finish, finished)) =
             (notifier(), mpsc::channel(), mpsc::channel());
-        notifier.post(Box::new(move || finish.send(signalled.recv_timeout(PATIENCE)).unwrap()));
+        notifier.post(Box::new(move || finish.send(signalled.recv_timeout(LIMIT)).unwrap()));
         notifier.post(Box::new(move || signal.send(7).unwrap()));
         assert_eq!(finished.recv().unwrap(), Ok(7));
     }

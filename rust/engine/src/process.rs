@@ -11,7 +11,7 @@ use std::sync::{Arc, Once, OnceLock, Weak};
 use std::time::Duration;
 
 /// How long an exiting process waits for each thing that it cannot hurry.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_GRACE: Duration = Duration::from_secs(2);
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 static INTERRUPT: OnceLock<fn() -> bool> = OnceLock::new();
@@ -84,6 +84,6 @@ pub fn prepare_exit() {
         group.close(Closing::Exit);
     }
     process.watchdog.stop();
-    process.notifier.stop(EXIT_PATIENCE);
-    rsccl_gpu::finish_teardowns(EXIT_PATIENCE);
+    process.notifier.stop(EXIT_GRACE);
+    rsccl_gpu::finish_teardowns(EXIT_GRACE);
 }

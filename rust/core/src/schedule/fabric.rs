@@ -1,6 +1,6 @@
 //! What a schedule asks of the machine.
 
-use super::{Envelope, Span, Stamp};
+use super::{Envelope, PackedSignature, Span};
 use crate::quantized::Conversion;
 use crate::{DType, Error, Rank, ReduceOp};
 use std::task::Poll;
@@ -16,10 +16,10 @@ pub enum Fault {
 
 pub type Step = Result<(), Box<Fault>>;
 
-/// What a rank tells its island at the end of a round.
+/// What a rank tells its domain at the end of a round.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Note {
-    pub stamp: Stamp,
+pub struct RoundHeader {
+    pub signature: PackedSignature,
     /// The rank's scale factor in a reduction; its longest part in a pairwise exchange.
     pub word: u64,
 }
@@ -91,16 +91,16 @@ pub trait Fabric {
     /// Private memory of at least `bytes`, which lasts until this is called again.
     fn workspace(&mut self, bytes: usize) -> usize;
 
-    /// Ends this rank's part of `round`, and releases what it wrote to the island.
-    fn publish(&mut self, round: u64, note: Note);
+    /// Ends this rank's part of `round`, and releases what it wrote to the domain.
+    fn publish(&mut self, round: u64, header: RoundHeader);
 
-    /// Ready once every member of the island has published `round`.
+    /// Ready once every member of the domain has published `round`.
     fn poll_round(&mut self, round: u64) -> Poll<Step>;
 
     /// What `member` published with `round`, the last round to have finished.
-    fn note(&self, member: usize, round: u64) -> Note;
+    fn header(&self, member: usize, round: u64) -> RoundHeader;
 
-    /// Queues a message to a rank of another island.
+    /// Queues a message to a rank of another domain.
     fn send(&mut self, peer: Rank, envelope: Envelope, addr: usize);
 
     /// Queues the receipt of `peer`'s next message, which must pass [`Envelope::check`].

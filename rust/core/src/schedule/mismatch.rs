@@ -5,9 +5,9 @@ use crate::{Algorithm, DType, Error, ErrorKind, Kind, Rank, ReduceOp, Signature}
 
 /// A collective's [`Signature`], packed to fit beside a flag in one cache line.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stamp(pub [u64; 3]);
+pub struct PackedSignature(pub [u64; 3]);
 
-impl Stamp {
+impl PackedSignature {
     #[inline]
     pub fn of(call: &Signature) -> Self {
         let root = call.peer.map_or(0, |root| u64::from(root) + 1);
@@ -16,7 +16,7 @@ impl Stamp {
     }
 
     /// The signature, unless the words came from a peer and spell none.
-    pub fn signature(self) -> Option<Signature> {
+    pub fn unpack(self) -> Option<Signature> {
         let [codes, count, splits] = self.0;
         let code = |shift: u32| usize::from((codes >> shift) as u8);
         Some(Signature {
@@ -35,7 +35,7 @@ impl Stamp {
 /// What both ends know of a transfer within a collective, if they made the same call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
-    pub stamp: Stamp,
+    pub signature: PackedSignature,
     pub bytes: u64,
 }
 
@@ -48,11 +48,11 @@ impl Envelope {
 
     #[cold]
     fn difference(self, receiver: Rank, sender: Rank, sent: Self) -> Box<Fault> {
-        Box::new(match (self.stamp.signature(), sent.stamp.signature()) {
+        Box::new(match (self.signature.unpack(), sent.signature.unpack()) {
             (Some(ours), Some(theirs)) if ours != theirs => {
                 Fault::Mismatch(calls_differ((receiver, ours), (sender, theirs)))
             }
-            (Some(call), Some(_)) if self.stamp == sent.stamp => {
+            (Some(call), Some(_)) if self.signature == sent.signature => {
                 let elements = |bytes| bytes / call.dtype.size() as u64;
                 let message = format_args!(
                     "ranks disagree about the sizes in {call}: rank {sender} sends {} elements \

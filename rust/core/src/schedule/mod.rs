@@ -1,16 +1,17 @@
 //! The CPU collectives, written against a [`Fabric`] that moves the bytes.
 //!
-//! Ranks that share memory form an *island*. They advance in rounds, and at the end of each round
-//! every pair swaps two *trays* (see [`Layout`]). Islands exchange messages over ordered streams.
-//! Every round and every message carries the call's signature, and every call opens with the same
-//! pattern of rounds and messages, so ranks that disagree find out whatever they went on to choose.
+//! Ranks that share memory form a shared-memory *domain*. They advance in rounds, and at the end of
+//! each round every pair swaps two *staging slots* (see [`Layout`]). Domains exchange messages over
+//! ordered streams. Every round and every message carries the call's signature, and every call
+//! opens with the same pattern of rounds and messages, so ranks that disagree find out whatever
+//! they went on to choose.
 //!
 //! A schedule is a future only so that it can pause. It registers no waker: its driver polls it.
 
-mod call;
+mod collective;
+mod domain_moves;
+mod domain_reductions;
 mod fabric;
-mod island_moves;
-mod island_reductions;
 mod layout;
 mod mismatch;
 mod network_moves;
@@ -23,23 +24,23 @@ mod span;
 mod tests;
 mod topology;
 
-pub use fabric::{Fabric, Fault, Form, Note, Reduction, Step, Term};
+pub use fabric::{Fabric, Fault, Form, Reduction, RoundHeader, Step, Term};
 pub use layout::{Layout, Sizes};
-pub use mismatch::{Envelope, Stamp, calls_differ};
+pub use mismatch::{Envelope, PackedSignature, calls_differ};
 pub use span::Span;
 pub use topology::Topology;
 
 use crate::{Kind, Op, Parts, Rank};
-use call::Call;
+use collective::Collective;
 
 /// One rank's side of a group's collectives.
 pub struct Schedule<F> {
     pub fabric: F,
     topology: Topology,
     layout: Layout,
-    /// Rounds that the island has finished.
+    /// Rounds that the domain has finished.
     round: u64,
-    /// The [`Note::word`] of each member in the last round.
+    /// The [`RoundHeader::word`] of each member in the last round.
     words: Vec<u64>,
 }
 
@@ -52,34 +53,34 @@ impl<F: Fabric> Schedule<F> {
     /// Runs one validated collective. After a fault, or if the future is dropped unfinished, the
     /// ranks are out of step and the schedule must not be used again.
     pub async fn run(&mut self, op: &Op) -> Step {
-        let mut call = Call::new(self, op);
+        let mut call = Collective::new(self, op);
         let topology = call.topology;
         let (rank, size) = (topology.rank(), topology.size());
         let root = op.peer.unwrap_or(0);
         let whole = |side: &Parts| Span::of(side.whole(), op.dtype);
         let part = |side: &Parts, rank: Rank| Span::of(side.part(rank, size, op.dtype), op.dtype);
         let (input, output) = (whole(&op.input), whole(&op.output));
-        let one_island = topology.islands() == 1;
+        let one_domain = topology.domains() == 1;
 
         match op.kind {
             _ if op.algorithm.is_quantized() => call.reduce_quantized(op).await,
             Kind::Barrier => call.agree().await,
-            Kind::AllReduce if one_island => call.reduce_in_island(input, output, None).await,
+            Kind::AllReduce if one_domain => call.reduce_in_domain(input, output, None).await,
             Kind::AllReduce => call.all_reduce_across(input, output).await,
-            Kind::Reduce if one_island => call.reduce_in_island(input, output, Some(root)).await,
+            Kind::Reduce if one_domain => call.reduce_in_domain(input, output, Some(root)).await,
             Kind::Reduce => {
                 let parts = |rank| if rank == root { input } else { Span::EMPTY };
                 call.reduce_scatter_across(parts, output).await
             }
-            Kind::ReduceScatter if one_island => {
+            Kind::ReduceScatter if one_domain => {
                 call.combine(|rank| part(&op.input, rank), output.addr, Form::Element).await
             }
             Kind::ReduceScatter => {
                 call.reduce_scatter_across(|rank| part(&op.input, rank), output).await
             }
-            Kind::Broadcast if one_island => call.spread(root, input, output).await,
+            Kind::Broadcast if one_domain => call.spread(root, input, output).await,
             Kind::Broadcast => call.broadcast_across(root, input, output).await,
-            Kind::AllGather if one_island => call.share(input, |rank| part(&op.output, rank)).await,
+            Kind::AllGather if one_domain => call.share(input, |rank| part(&op.output, rank)).await,
             Kind::AllGather => call.all_gather_across(input, |rank| part(&op.output, rank)).await,
             Kind::Gather | Kind::Scatter | Kind::AllToAll => {
                 let outgoing = |to| match op.kind {

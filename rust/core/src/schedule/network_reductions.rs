@@ -1,11 +1,11 @@
-//! Reductions across islands.
+//! Reductions across domains.
 //!
-//! Every element is summed along the same tree: the members of each island in rank order, then a
-//! guest into its holder, then the seats in pairs, pairs of pairs and so on. Which rank does an
-//! addition varies with the size; the operands do not. Sums travel unrounded.
+//! Every element is summed along the same tree: the members of each domain in rank order, then an
+//! extra domain into its proxy, then the virtual ranks in pairs, pairs of pairs and so on. Which
+//! rank does an addition varies with the size; the operands do not. Sums travel unrounded.
 
 use super::topology::Butterfly;
-use super::{Call, Fabric, Form, Span, Step, Term};
+use super::{Collective, Fabric, Form, Span, Step, Term};
 use crate::{Rank, ReduceOp};
 use std::iter::once;
 use std::ops::Range;
@@ -26,19 +26,19 @@ enum Area {
     Results,
 }
 
-impl<F: Fabric> Call<'_, F> {
+impl<F: Fabric> Collective<'_, F> {
     pub async fn all_reduce_across(&mut self, input: Span, output: Span) -> Step {
         let (sizes, me) = (self.layout.sizes, self.me);
         let (element, partial) = (self.size(Form::Element), self.size(Form::Partial));
         let rails = if input.len > sizes.halve_above { self.topology.rails() } else { 1 };
-        let per_rail = sizes.scratch.min(sizes.network_piece * self.topology.butterfly().seats());
+        let per_rail = sizes.scratch.min(sizes.network_piece * self.topology.butterfly().vranks());
         let chunk = per_rail / partial * element * rails;
         let mut offset = 0;
         loop {
             let (from, to) = (input.window(offset, chunk), output.window(offset, chunk));
             let slice = from.slice_len(rails);
             let cut = |span: Span, member: usize| span.window(member * slice, slice);
-            let mut vector = self.island_vector();
+            let mut vector = self.domain_vector();
             match vector.form {
                 Form::Element => vector.addr = from.addr,
                 Form::Partial => self.combine(|m| cut(from, m), vector.addr, Form::Partial).await?,
@@ -58,38 +58,38 @@ impl<F: Fabric> Call<'_, F> {
     /// retracing the halvings.
     async fn all_reduce_on_rail(&mut self, vector: Vector, output: Span) -> Step {
         let butterfly = self.topology.butterfly();
-        let (island, element) = (self.topology.island(), self.size(Form::Element));
-        let (seat, count) = (butterfly.seat_of(island), output.len / element);
+        let (domain, element) = (self.topology.domain(), self.size(Form::Element));
+        let (vrank, count) = (butterfly.vrank_of(domain), output.len / element);
         let bytes = count * self.size(Form::Partial);
         let is_long = |step: &u32| bytes >> step > self.layout.sizes.halve_above;
         let halvings = (0..butterfly.steps).take_while(is_long).count() as u32;
         let start = |position: usize| (count * position) >> butterfly.steps;
-        let block = |seat: usize, halved: u32| {
-            let Range { start: low, end: high } = positions(butterfly, seat, halved);
+        let block = |vrank: usize, halved: u32| {
+            let Range { start: low, end: high } = positions(butterfly, vrank, halved);
             output.window(start(low) * element, (start(high) - start(low)) * element)
         };
-        self.reduce_on_rail(vector, start, halvings, block(seat, halvings).addr).await?;
+        self.reduce_on_rail(vector, start, halvings, block(vrank, halvings).addr).await?;
 
-        if butterfly.holder(seat) != island {
-            self.receive(self.on_rail(butterfly.holder(seat)), output);
+        if butterfly.proxy(vrank) != domain {
+            self.receive(self.on_rail(butterfly.proxy(vrank)), output);
             return self.flush().await;
         }
         for step in (0..halvings).rev() {
-            let other = seat ^ 1 << step;
-            let peer = self.on_rail(butterfly.holder(other));
-            self.send(peer, block(seat, step + 1));
+            let other = vrank ^ 1 << step;
+            let peer = self.on_rail(butterfly.proxy(other));
+            self.send(peer, block(vrank, step + 1));
             self.receive(peer, block(other, step + 1));
             self.flush().await?;
         }
-        if let Some(guest) = butterfly.guest(seat) {
-            self.send(self.on_rail(guest), output);
+        if let Some(extra) = butterfly.extra(vrank) {
+            self.send(self.on_rail(extra), output);
             self.flush().await?;
         }
         Ok(())
     }
 
     /// Reduces everyone's `part(rank)` into that rank's `output`. One pass serves one rank of each
-    /// seat on each rail, with one piece of its part.
+    /// virtual rank on each rail, with one piece of its part.
     pub async fn reduce_scatter_across(
         &mut self,
         part: impl Fn(Rank) -> Span,
@@ -100,73 +100,74 @@ impl<F: Fabric> Call<'_, F> {
         let (butterfly, rails) = (topology.butterfly(), topology.rails());
         let lengths = (0..topology.size()).map(|rank| part(rank).len).filter(|&len| len > 0);
         let (longest, blocks) = (lengths.clone().max().unwrap_or(0), lengths.count());
-        let room = sizes.network_piece.min(sizes.scratch / blocks.clamp(1, butterfly.seats()));
+        let room = sizes.network_piece.min(sizes.scratch / blocks.clamp(1, butterfly.vranks()));
         let piece = room / self.size(Form::Partial) * self.size(Form::Element);
 
         for offset in (0..longest).step_by(piece) {
             for first in (0..topology.widest()).step_by(rails) {
-                for for_guests in [false, true] {
-                    let block = |seat, rail| {
-                        let holder = Some(butterfly.holder(seat));
-                        let island = if for_guests { butterfly.guest(seat) } else { holder };
-                        let rank = island.and_then(|i| topology.members(i).get(first + rail));
+                for for_extras in [false, true] {
+                    let block = |vrank, rail| {
+                        let proxy = Some(butterfly.proxy(vrank));
+                        let domain = if for_extras { butterfly.extra(vrank) } else { proxy };
+                        let rank = domain.and_then(|i| topology.members(i).get(first + rail));
                         match rank {
                             Some(&rank) if rail < rails => part(rank).window(offset, piece),
                             _ => Span::EMPTY,
                         }
                     };
                     let output = output.window(offset, piece);
-                    self.reduce_scatter_pass(block, first, for_guests, output).await?;
+                    self.reduce_scatter_pass(block, first, for_extras, output).await?;
                 }
             }
         }
         Ok(())
     }
 
-    /// Reduces `block(seat, rail)` for member `first + rail` of each seat's guest or holder.
+    /// Reduces `block(vrank, rail)` for member `first + rail` of each virtual rank's extra or
+    /// proxy.
     async fn reduce_scatter_pass(
         &mut self,
         block: impl Fn(usize, usize) -> Span,
         first: usize,
-        for_guests: bool,
+        for_extras: bool,
         output: Span,
     ) -> Step {
         let topology = self.topology;
         let (butterfly, rails, me) = (topology.butterfly(), topology.rails(), self.me);
-        let (island, element) = (topology.island(), self.size(Form::Element));
-        let seat = butterfly.seat_of(island);
+        let (domain, element) = (topology.domain(), self.size(Form::Element));
+        let vrank = butterfly.vrank_of(domain);
 
-        let vector = self.island_vector();
+        let vector = self.domain_vector();
         let mut end = vector.addr;
-        for seat in (0..butterfly.seats()).map(|position| butterfly.reversed(position)) {
+        for vrank in (0..butterfly.vranks()).map(|position| butterfly.reversed(position)) {
             if vector.form == Form::Element {
-                self.copy(end, block(seat, me));
-            } else if (0..rails).any(|rail| block(seat, rail).len > 0) {
-                self.combine(|member| block(seat, member), end, Form::Partial).await?;
+                self.copy(end, block(vrank, me));
+            } else if (0..rails).any(|rail| block(vrank, rail).len > 0) {
+                self.combine(|member| block(vrank, member), end, Form::Partial).await?;
             }
-            end += block(seat, me).len / element * self.size(vector.form);
+            end += block(vrank, me).len / element * self.size(vector.form);
         }
 
-        let is_guest = butterfly.holder(seat) != island;
-        let ends_here = is_guest == for_guests;
+        let is_extra = butterfly.proxy(vrank) != domain;
+        let ends_here = is_extra == for_extras;
         let addr = if ends_here && first == 0 { output.addr } else { self.area(Area::Results) };
-        let result = Span { addr, len: block(seat, me).len };
+        let result = Span { addr, len: block(vrank, me).len };
         if end > vector.addr {
             let len = |position| block(butterfly.reversed(position), me).len / element;
             let start = |position| (0..position).map(len).sum();
             self.reduce_on_rail(vector, start, butterfly.steps, result.addr).await?;
         }
-        if for_guests && result.len > 0 {
-            match butterfly.guest(seat) {
-                Some(guest) if !is_guest => self.send(self.on_rail(guest), result),
-                _ => self.receive(self.on_rail(butterfly.holder(seat)), result),
+        if for_extras && result.len > 0 {
+            match butterfly.extra(vrank) {
+                Some(extra) if !is_extra => self.send(self.on_rail(extra), result),
+                _ => self.receive(self.on_rail(butterfly.proxy(vrank)), result),
             }
             self.flush().await?;
         }
-        if ends_here && first > 0 && (0..rails).any(|rail| block(seat, rail).len > 0) {
+        if ends_here && first > 0 && (0..rails).any(|rail| block(vrank, rail).len > 0) {
             let outgoing = |to| (to == first + me && me < rails).then_some(result);
             let incoming = |from| {
-                let len = block(seat, from).len;
+                let len = block(vrank, from).len;
                 (me == first + from && from < rails).then_some(Span { addr: output.addr, len })
             };
             self.pass(outgoing, incoming).await?;
@@ -175,7 +176,7 @@ impl<F: Fabric> Call<'_, F> {
     }
 
     /// Runs the butterfly, halving the vector in the first `halvings` steps. The block at each
-    /// position begins at value `start(position)`. A holder's rounded share goes to `result`.
+    /// position begins at value `start(position)`. A proxy's rounded share goes to `result`.
     async fn reduce_on_rail(
         &mut self,
         mut vector: Vector,
@@ -184,42 +185,42 @@ impl<F: Fabric> Call<'_, F> {
         result: usize,
     ) -> Step {
         let butterfly = self.topology.butterfly();
-        let island = self.topology.island();
-        let seat = butterfly.seat_of(island);
+        let domain = self.topology.domain();
+        let vrank = butterfly.vrank_of(domain);
         let sums = Vector { addr: self.area(Area::Sums), form: Form::Partial };
-        let everything = 0..start(butterfly.seats());
-        if butterfly.holder(seat) != island {
-            self.send(self.on_rail(butterfly.holder(seat)), self.values(vector, everything));
+        let everything = 0..start(butterfly.vranks());
+        if butterfly.proxy(vrank) != domain {
+            self.send(self.on_rail(butterfly.proxy(vrank)), self.values(vector, everything));
             return self.flush().await;
         }
-        if let Some(guest) = butterfly.guest(seat) {
-            self.absorb(guest, self.form_of(guest), vector, everything, sums).await?;
+        if let Some(extra) = butterfly.extra(vrank) {
+            self.absorb(extra, self.form_of(extra), vector, everything, sums).await?;
             vector = sums;
         }
         for step in 0..butterfly.steps {
-            let other = seat ^ 1 << step;
-            let share = |seat| {
-                let positions = positions(butterfly, seat, halvings.min(step + 1));
+            let other = vrank ^ 1 << step;
+            let share = |vrank| {
+                let positions = positions(butterfly, vrank, halvings.min(step + 1));
                 start(positions.start)..start(positions.end)
             };
-            let (holder, kept) = (butterfly.holder(other), share(seat));
-            let untouched = step == 0 && butterfly.guest(other).is_none();
-            let form = if untouched { self.form_of(holder) } else { Form::Partial };
+            let (proxy, kept) = (butterfly.proxy(other), share(vrank));
+            let untouched = step == 0 && butterfly.extra(other).is_none();
+            let form = if untouched { self.form_of(proxy) } else { Form::Partial };
             let target = match step + 1 == butterfly.steps {
                 true => Vector { addr: result, form: Form::Element },
                 false => Vector { addr: self.values(sums, kept.clone()).addr, ..sums },
             };
-            self.send(self.on_rail(holder), self.values(vector, share(other)));
-            self.absorb(holder, form, vector, kept, target).await?;
+            self.send(self.on_rail(proxy), self.values(vector, share(other)));
+            self.absorb(proxy, form, vector, kept, target).await?;
             vector = sums;
         }
         Ok(())
     }
 
-    /// Receives the values in `range` from `island`, folds them with ours, and writes to `target`.
+    /// Receives the values in `range` from `domain`, folds them with ours, and writes to `target`.
     async fn absorb(
         &mut self,
-        island: usize,
+        domain: usize,
         form: Form,
         ours: Vector,
         range: Range<usize>,
@@ -227,7 +228,7 @@ impl<F: Fabric> Call<'_, F> {
     ) -> Step {
         let count = range.len();
         let theirs = Vector { addr: self.area(Area::Arrivals), form };
-        self.receive(self.on_rail(island), self.values(theirs, 0..count));
+        self.receive(self.on_rail(domain), self.values(theirs, 0..count));
         self.flush().await?;
         let ours = Vector { addr: self.values(ours, range).addr, ..ours };
         let terms = [ours, theirs].map(|Vector { addr, form }| Term { addr, form, factor: 1.0 });
@@ -239,8 +240,8 @@ impl<F: Fabric> Call<'_, F> {
     }
 
     /// A rank that is alone sends its elements as they are, unless it has to scale them first.
-    fn form_of(&self, island: usize) -> Form {
-        let alone = self.topology.members(island).len() == 1;
+    fn form_of(&self, domain: usize) -> Form {
+        let alone = self.topology.members(domain).len() == 1;
         if alone && self.reduction.op != ReduceOp::PreMulSum {
             Form::Element
         } else {
@@ -248,8 +249,8 @@ impl<F: Fabric> Call<'_, F> {
         }
     }
 
-    fn island_vector(&self) -> Vector {
-        let form = self.form_of(self.topology.island());
+    fn domain_vector(&self) -> Vector {
+        let form = self.form_of(self.topology.domain());
         let area = if form == Form::Partial { Area::Sums } else { Area::Inputs };
         Vector { addr: self.area(area), form }
     }
@@ -267,15 +268,15 @@ impl<F: Fabric> Call<'_, F> {
         self.layout.scratch + area as usize * self.layout.sizes.scratch
     }
 
-    /// The rank of `island` on this rank's rail.
-    fn on_rail(&self, island: usize) -> Rank {
-        self.topology.members(island)[self.me]
+    /// The rank of `domain` on this rank's rail.
+    fn on_rail(&self, domain: usize) -> Rank {
+        self.topology.members(domain)[self.me]
     }
 }
 
-/// The positions of the blocks that `seat` holds after the vector has been `halved` times.
-fn positions(butterfly: Butterfly, seat: usize, halved: u32) -> Range<usize> {
-    let width = butterfly.seats() >> halved;
-    let low = butterfly.reversed(seat) / width * width;
+/// The positions of the blocks that `vrank` holds after the vector has been `halved` times.
+fn positions(butterfly: Butterfly, vrank: usize, halved: u32) -> Range<usize> {
+    let width = butterfly.vranks() >> halved;
+    let low = butterfly.reversed(vrank) / width * width;
     low..low + width
 }

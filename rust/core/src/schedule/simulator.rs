@@ -30,7 +30,7 @@ pub fn round(sum: u32) -> u32 {
 #[derive(Default)]
 pub struct World {
     memory: Vec<u8>,
-    notes: Vec<[(u64, Note); 2]>,
+    notes: Vec<[(u64, RoundHeader); 2]>,
     streams: HashMap<(Rank, Rank), VecDeque<(Envelope, Span)>>,
     /// How many messages of each rank have yet to be received. Streams buffer nothing, which is
     /// the case most prone to deadlock.
@@ -109,9 +109,9 @@ impl Fabric for Simulated {
         self.world.borrow_mut().allocate(bytes)
     }
 
-    fn publish(&mut self, round: u64, note: Note) {
+    fn publish(&mut self, round: u64, header: RoundHeader) {
         let mut world = self.world.borrow_mut();
-        world.notes[self.topology.rank()][round as usize % 2] = (round, note);
+        world.notes[self.topology.rank()][round as usize % 2] = (round, header);
         world.moves += 1;
     }
 
@@ -123,12 +123,12 @@ impl Fabric for Simulated {
         if finished { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
-    fn note(&self, member: usize, round: u64) -> Note {
+    fn header(&self, member: usize, round: u64) -> RoundHeader {
         self.world.borrow().notes[self.topology.neighbours()[member]][round as usize % 2].1
     }
 
     fn send(&mut self, peer: Rank, envelope: Envelope, addr: usize) {
-        assert_ne!(self.topology.place(peer).0, self.topology.island());
+        assert_ne!(self.topology.place(peer).0, self.topology.domain());
         let (rank, mut world) = (self.topology.rank(), self.world.borrow_mut());
         let span = Span { addr, len: envelope.bytes as usize };
         world.streams.entry((rank, peer)).or_default().push_back((envelope, span));
@@ -179,9 +179,9 @@ impl Job {
             links: vec![HashSet::new(); hosts.len()],
             ..World::default()
         };
-        let layouts: Vec<_> = (0..topology.islands())
-            .map(|island| {
-                let members = topology.members(island).len();
+        let layouts: Vec<_> = (0..topology.domains())
+            .map(|domain| {
+                let members = topology.members(domain).len();
                 let layout = Layout::new(1024 + 4096 * members, members, sizes).unwrap();
                 let segments = (0..members).map(|_| world.allocate(layout.segment_bytes()));
                 Layout { segments: segments.collect(), ..layout }
@@ -191,7 +191,7 @@ impl Job {
         let schedules = (0..hosts.len()).map(|rank| {
             let topology = topology.seen_from(rank);
             let scratch = world.borrow_mut().allocate(Layout::SCRATCH_AREAS * sizes.scratch);
-            let layout = Layout { scratch, ..layouts[topology.island()].clone() };
+            let layout = Layout { scratch, ..layouts[topology.domain()].clone() };
             let fabric =
                 Simulated { world: world.clone(), topology: topology.clone(), awaited: vec![] };
             Schedule::new(fabric, topology, layout)

@@ -101,10 +101,10 @@ fn value(rank: Rank, part: usize, index: usize) -> u32 {
 
 /// The one bracketing that a layout of ranks allows.
 fn sum(topology: &Topology, part: usize, index: usize) -> u32 {
-    let of_island = |island| {
-        topology.members(island).iter().map(|&rank| value(rank, part, index)).reduce(add).unwrap()
+    let of_domain = |domain| {
+        topology.members(domain).iter().map(|&rank| value(rank, part, index)).reduce(add).unwrap()
     };
-    let mut sums: Vec<u32> = (0..topology.islands()).map(of_island).collect();
+    let mut sums: Vec<u32> = (0..topology.domains()).map(of_domain).collect();
     while sums.len() > 1 {
         let paired = 2 * (sums.len() - sums.len().next_power_of_two() / 2);
         let pairs = sums[..paired].chunks(2).map(|pair| add(pair[0], pair[1]));
@@ -254,7 +254,7 @@ fn thousands_of_ranks_reduce_over_a_logarithmic_number_of_links() {
         let cases = [(Kind::AllReduce, 1), (Kind::AllReduce, 150), (Kind::Barrier, 0)];
         let job = check(&blocks(ranks, per_host), SMALL, &cases.map(|(k, n)| Case::of(k, n)), 0);
         let links = job.world.borrow().links.iter().map(|links| links.len()).max().unwrap();
-        assert!(links <= job.topology.islands().ilog2() as usize + 1, "{links} links");
+        assert!(links <= job.topology.domains().ilog2() as usize + 1, "{links} links");
     }
 }
 
@@ -279,16 +279,16 @@ fn every_collective_is_right_on_4096_ranks() {
 
 #[test]
 fn bytes_cross_the_network_no_more_often_than_they_must() {
-    let (islands, ranks, count) = (4, 12, 960);
+    let (domains, ranks, count) = (4, 12, 960);
     let crossings = |kind| {
         let sizes = Sizes { halve_above: 0, ..SMALL };
         let job = check(&blocks(ranks, 3), sizes, &[Case::of(kind, count)], 0);
         job.world.borrow().network_bytes / (4 * count)
     };
-    assert_eq!(crossings(Kind::Broadcast), islands - 1);
-    assert_eq!(crossings(Kind::AllGather), ranks * (islands - 1));
+    assert_eq!(crossings(Kind::Broadcast), domains - 1);
+    assert_eq!(crossings(Kind::AllGather), ranks * (domains - 1));
     assert_eq!(crossings(Kind::AllToAll), ranks * (ranks - 3));
     // A partial sum is twice as wide as an element here.
-    assert_eq!(crossings(Kind::ReduceScatter), 2 * ranks * (islands - 1));
-    assert_eq!(crossings(Kind::AllReduce), (2 + 1) * (islands - 1));
+    assert_eq!(crossings(Kind::ReduceScatter), 2 * ranks * (domains - 1));
+    assert_eq!(crossings(Kind::AllReduce), (2 + 1) * (domains - 1));
 }

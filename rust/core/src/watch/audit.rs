@@ -1,9 +1,10 @@
 //! Compares GPU calls between ranks after the fact, since NCCL does not.
 //!
-//! Each rank streams its calls to the ranks that must have made matching ones: collectives to its two
-//! neighbours on a ring, everything pairwise to the other end. Both ends compare, so either may leave.
+//! Each rank streams its calls to the ranks that must have made matching ones: collectives to its
+//! two neighbours on a ring, everything pairwise to the other end. Both ends compare, so either may
+//! leave.
 
-use super::{Call, Naming};
+use super::{Naming, NumberedCall};
 use crate::{Error, ErrorKind, Rank, Signature};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, VecDeque};
@@ -35,7 +36,7 @@ impl Channel {
     }
 
     /// Adds to `digest` what must be equal at both ends.
-    fn fold(self, digest: u64, call: &Call) -> u64 {
+    fn fold(self, digest: u64, call: &NumberedCall) -> u64 {
         let Signature { kind, dtype, reduce, algorithm, peer, tag, count, splits } = call.signature;
         let words = match self {
             Self::Collectives => {
@@ -63,33 +64,33 @@ impl Channel {
 pub struct Check {
     pub(super) channel: Channel,
     pub(super) peer: Rank,
-    pub(super) call: Call,
+    pub(super) call: NumberedCall,
 }
 
 /// The start of a channel as a digest, and what follows in full.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tape {
+pub struct CallLog {
     folded: u64,
     digest: u64,
-    calls: VecDeque<Call>,
+    calls: VecDeque<NumberedCall>,
 }
 
-impl Tape {
-    fn push(&mut self, channel: Channel, call: Call) {
+impl CallLog {
+    fn push(&mut self, channel: Channel, call: NumberedCall) {
         if self.calls.len() == MOST_CALLS {
             self.pop(channel);
         }
         self.calls.push_back(call);
     }
 
-    fn pop(&mut self, channel: Channel) -> Option<Call> {
+    fn pop(&mut self, channel: Channel) -> Option<NumberedCall> {
         let call = self.calls.pop_front()?;
         self.folded += 1;
         self.digest = channel.fold(self.digest, &call);
         Some(call)
     }
 
-    fn append(&mut self, channel: Channel, more: Tape) {
+    fn append(&mut self, channel: Channel, more: CallLog) {
         if more.folded == self.folded + self.calls.len() as u64 {
             more.calls.into_iter().for_each(|call| self.push(channel, call));
         } else {
@@ -100,20 +101,20 @@ impl Tape {
 
 #[derive(Default)]
 struct Comparison {
-    unsent: Tape,
+    unsent: CallLog,
     /// Whether the peer lacks something, if only the digest.
     owed: bool,
-    mine: Tape,
-    theirs: Tape,
+    mine: CallLog,
+    theirs: CallLog,
 }
 
 enum Difference {
-    Between(Call, Call),
+    Between(NumberedCall, NumberedCall),
     Within(u64),
 }
 
 impl Comparison {
-    fn push(&mut self, channel: Channel, call: Call) {
+    fn push(&mut self, channel: Channel, call: NumberedCall) {
         self.unsent.push(channel, call);
         self.mine.push(channel, call);
         self.owed = true;
@@ -179,9 +180,9 @@ impl Audit {
     }
 
     /// Takes calls from the peer's `channel`.
-    pub fn receive(&mut self, peer: Rank, channel: Channel, tape: Tape) {
+    pub fn receive(&mut self, peer: Rank, channel: Channel, log: CallLog) {
         let comparison = self.comparisons.entry((peer, channel.mirror())).or_default();
-        comparison.theirs.append(channel, tape);
+        comparison.theirs.append(channel, log);
     }
 
     /// What was sent to `peer` may not have arrived.
@@ -191,7 +192,7 @@ impl Audit {
     }
 
     /// What to send now, to the peers that are `ready` for it.
-    pub fn outgoing(&mut self, ready: impl Fn(Rank) -> bool) -> Vec<(Rank, Channel, Tape)> {
+    pub fn outgoing(&mut self, ready: impl Fn(Rank) -> bool) -> Vec<(Rank, Channel, CallLog)> {
         let mut outgoing = Vec::new();
         for (&(peer, channel), comparison) in &mut self.comparisons {
             if comparison.owed && (peer == self.rank || ready(peer)) {
@@ -201,8 +202,8 @@ impl Audit {
             }
         }
         let rank = self.rank;
-        for (_, channel, tape) in outgoing.extract_if(.., |(peer, ..)| *peer == rank) {
-            self.receive(rank, channel, tape);
+        for (_, channel, log) in outgoing.extract_if(.., |(peer, ..)| *peer == rank) {
+            self.receive(rank, channel, log);
         }
         outgoing
     }
@@ -232,15 +233,15 @@ impl Audit {
 pub(super) fn describe(
     naming: &Naming,
     channel: Channel,
-    mine: (Rank, Call),
-    theirs: (Rank, Call),
+    mine: (Rank, NumberedCall),
+    theirs: (Rank, NumberedCall),
 ) -> String {
     let mine_first = match channel {
         Channel::Collectives => mine.0 < theirs.0,
         _ => matches!(channel, Channel::Sends | Channel::PartsOut),
     };
     let ((a, first), (b, second)) = if mine_first { (mine, theirs) } else { (theirs, mine) };
-    let part = |call: Call| format!("{} x {}", call.signature.count, call.signature.dtype);
+    let part = |call: NumberedCall| format!("{} x {}", call.signature.count, call.signature.dtype);
     naming.translate(match channel {
         Channel::PartsOut | Channel::PartsIn => format!(
             "ranks disagree: in {first}, rank {a} gives {} to rank {b}, which expects {}",

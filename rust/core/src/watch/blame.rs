@@ -2,7 +2,7 @@
 
 use super::audit::{self, Channel};
 use super::departures::Departures;
-use super::{Aged, Call, Elsewhere, Naming, Silence, Status, Surroundings};
+use super::{Aged, Elsewhere, Environment, Naming, NumberedCall, Silence, Status};
 use crate::{DeviceKind, ErrorKind, Rank, Signature};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -18,7 +18,7 @@ pub(super) enum Question {
     TimedOut {
         device: DeviceKind,
         signature: Signature,
-        call: Option<Call>,
+        call: Option<NumberedCall>,
         after: Duration,
         waiting_for: Vec<Rank>,
     },
@@ -31,15 +31,15 @@ pub(super) enum Question {
 #[derive(Default)]
 pub(super) struct Evidence {
     pub answers: BTreeMap<Rank, Status>,
-    pub silences: BTreeMap<Rank, (Silence, Option<Call>)>,
+    pub silences: BTreeMap<Rank, (Silence, Option<NumberedCall>)>,
 }
 
-pub(super) struct Case<'a> {
+pub(super) struct Diagnosis<'a> {
     pub naming: &'a Naming,
     pub question: &'a Question,
     pub evidence: &'a Evidence,
     pub departures: &'a Departures,
-    pub local: &'a dyn Surroundings,
+    pub local: &'a dyn Environment,
 }
 
 /// Everyone that the asking rank waits for, directly or through others.
@@ -51,7 +51,7 @@ struct Chain {
     between: Vec<Rank>,
 }
 
-impl Case<'_> {
+impl Diagnosis<'_> {
     /// Whether waiting a little longer could still change or deepen the verdict.
     pub fn is_open(&self) -> bool {
         self.chain().causes.iter().any(|rank| match self.evidence.answers.get(rank) {
@@ -120,7 +120,7 @@ impl Case<'_> {
         }
     }
 
-    fn call(&self) -> Option<Call> {
+    fn call(&self) -> Option<NumberedCall> {
         match self.question {
             Question::Slow(wait) => Some(wait.call),
             Question::TimedOut { call, .. } => *call,
@@ -131,9 +131,9 @@ impl Case<'_> {
 
     /// GPU collectives may be seen to end only together with later ones. So if a rank has finished
     /// `oldest` and has nothing pending, the stuck call is the first that it never made.
-    fn first_skipped(&self, oldest: Call) -> Option<Call> {
+    fn first_skipped(&self, oldest: NumberedCall) -> Option<NumberedCall> {
         let is_gpu_collective =
-            |call: &Call| call.device == DeviceKind::Gpu && call.is_collective();
+            |call: &NumberedCall| call.device == DeviceKind::Gpu && call.is_collective();
         let activities = self.evidence.answers.values().map(|status| &status.activity);
         let idle = activities.filter(|it| !it.waiting.iter().any(|it| is_gpu_collective(&it.call)));
         let skipped = 1 + idle.map(|it| it.collectives[DeviceKind::Gpu as usize]).min()?;
@@ -143,7 +143,7 @@ impl Case<'_> {
     }
 
     fn mismatch(&self) -> Option<String> {
-        let mine = self.call().filter(Call::is_collective)?;
+        let mine = self.call().filter(NumberedCall::is_collective)?;
         self.evidence.answers.iter().find_map(|(&rank, status)| {
             let calls = status.activity.waiting.iter().chain(&status.activity.last);
             let theirs = calls.map(|it| it.call).find(|it| {
@@ -197,7 +197,7 @@ impl Case<'_> {
     }
 
     /// Whom `rank` waits for in `call`.
-    fn blockers(&self, rank: Rank, call: &Call) -> Vec<Rank> {
+    fn blockers(&self, rank: Rank, call: &NumberedCall) -> Vec<Rank> {
         if !call.is_collective() {
             return call
                 .signature
@@ -207,8 +207,8 @@ impl Case<'_> {
         let mut ranks =
             self.others(rank, |it| it.activity.collectives[call.device as usize] < call.number);
         ranks.retain(|&other| {
-            let farewell = self.departures.get(other);
-            farewell.is_none_or(|it| it.never_made(rank, call) || it.left_open(rank, call))
+            let departure = self.departures.get(other);
+            departure.is_none_or(|it| it.never_made(rank, call) || it.left_open(rank, call))
         });
         ranks
     }
@@ -233,7 +233,7 @@ impl Case<'_> {
         let mut sets: Vec<_> = alike.into_values().collect();
         sets.sort_by_key(|ranks| (ranks.len(), ranks[0]));
         let line = |ranks: &Vec<Rank>| {
-            let (name, place) = (self.naming.one(ranks[0]), self.local.whereabouts(ranks[0]));
+            let (name, place) = (self.naming.one(ranks[0]), self.local.location(ranks[0]));
             let line = format!("{name}, {place}, {}", self.state(ranks[0], common, true));
             let line = line.trim_end_matches('.');
             match &ranks[1..] {
@@ -250,10 +250,10 @@ impl Case<'_> {
     }
 
     /// What follows the rank's name in a sentence. `common` is a call that every rank has made.
-    fn state(&self, rank: Rank, common: Option<Call>, with_times: bool) -> String {
+    fn state(&self, rank: Rank, common: Option<NumberedCall>, with_times: bool) -> String {
         let naming = self.naming;
-        if let Some(farewell) = self.departures.get(rank) {
-            return farewell.describe(naming);
+        if let Some(departure) = self.departures.get(rank) {
+            return departure.describe(naming);
         }
         let Some(Status { activity, elsewhere, .. }) = self.evidence.answers.get(&rank) else {
             let reported = self.evidence.silences.get(&rank).and_then(|(_, last)| *last);
@@ -287,7 +287,7 @@ impl Case<'_> {
     }
 }
 
-fn later(reported: Option<Call>, common: Option<Call>) -> Option<Call> {
+fn later(reported: Option<NumberedCall>, common: Option<NumberedCall>) -> Option<NumberedCall> {
     match (reported, common) {
         (Some(a), Some(b)) if a.is_collective() && a.device == b.device && a.number < b.number => {
             common
@@ -296,7 +296,7 @@ fn later(reported: Option<Call>, common: Option<Call>) -> Option<Call> {
     }
 }
 
-fn silent_state(naming: &Naming, silence: Silence, last: Option<Call>) -> String {
+fn silent_state(naming: &Naming, silence: Silence, last: Option<NumberedCall>) -> String {
     let state = match silence {
         Silence::Stopped => "is stopped (by a signal or a debugger)",
         Silence::Busy => "is alive, but too busy to answer",

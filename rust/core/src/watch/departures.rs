@@ -1,8 +1,8 @@
 //! Ranks that left of their own accord. That is a fault only for whoever still needs them.
 
 use super::audit::Summary;
-use super::message::Farewell;
-use super::{Aged, Call, Naming, Transfers};
+use super::message::Departure;
+use super::{Aged, Naming, NumberedCall, Transfers};
 use crate::{Kind, Rank};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,41 +15,47 @@ const PEER_UNFINISHED: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct Departures {
     /// With the time of hearing.
-    known: BTreeMap<Rank, (Farewell, Duration)>,
+    known: BTreeMap<Rank, (Departure, Duration)>,
 }
 
 impl Departures {
-    pub fn get(&self, rank: Rank) -> Option<&Farewell> {
-        self.known.get(&rank).map(|(farewell, _)| farewell)
+    pub fn get(&self, rank: Rank) -> Option<&Departure> {
+        self.known.get(&rank).map(|(departure, _)| departure)
     }
 
     pub fn len(&self) -> usize {
         self.known.len()
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Farewell> {
-        self.known.values().map(|(farewell, _)| farewell)
+    pub fn all(&self) -> impl Iterator<Item = &Departure> {
+        self.known.values().map(|(departure, _)| departure)
     }
 
     /// Returns whether it is news.
-    pub fn insert(&mut self, farewell: &Farewell, now: Duration) -> bool {
-        let is_news = !self.known.contains_key(&farewell.rank);
+    pub fn insert(&mut self, departure: &Departure, now: Duration) -> bool {
+        let is_news = !self.known.contains_key(&departure.rank);
         if is_news {
-            self.known.insert(farewell.rank, (farewell.clone(), now));
+            self.known.insert(departure.rank, (departure.clone(), now));
         }
         is_news
     }
 
     /// The departure that keeps rank `me` from ever finishing `wait`.
-    pub fn blocking(&self, me: Rank, size: usize, wait: &Aged, now: Duration) -> Option<&Farewell> {
+    pub fn blocking(
+        &self,
+        me: Rank,
+        size: usize,
+        wait: &Aged,
+        now: Duration,
+    ) -> Option<&Departure> {
         let Aged { call, age, .. } = *wait;
         let device = call.device as usize;
         if age < WITHOUT_PEER {
             return None;
         }
-        let involved = |farewell: &Farewell| match call.signature.peer() {
+        let involved = |departure: &Departure| match call.signature.peer() {
             _ if call.is_collective() => true,
-            peer => peer == Some(farewell.rank),
+            peer => peer == Some(departure.rank),
         };
         if call.signature.kind == Kind::Recv && call.signature.peer.is_none() {
             let sends: u64 = self.all().map(|it| it.transfers_with(Some(me)).sends[device]).sum();
@@ -58,24 +64,24 @@ impl Departures {
                 .last()
                 .filter(|_| self.known.len() + 1 == size && sends < call.number);
         }
-        let blockers = self.known.values().filter(|(farewell, heard)| {
-            let patience_spent = age.min(now - *heard) >= PEER_UNFINISHED;
-            involved(farewell)
-                && (farewell.never_made(me, &call)
-                    || patience_spent && farewell.left_open(me, &call))
+        let blockers = self.known.values().filter(|(departure, heard)| {
+            let is_overdue = age.min(now - *heard) >= PEER_UNFINISHED;
+            involved(departure)
+                && (departure.never_made(me, &call) || is_overdue && departure.left_open(me, &call))
         });
         // The first to go may be why the others went.
-        blockers.min_by_key(|(_, heard)| *heard).map(|(farewell, _)| farewell)
+        blockers.min_by_key(|(_, heard)| *heard).map(|(departure, _)| departure)
     }
 
-    /// A rank, heard of by `time`, that made as many GPU collectives as `mine` but not the same ones.
-    pub fn disagreeing(&self, mine: Summary, time: Duration) -> Option<&Farewell> {
+    /// A rank, heard of by `time`, that made as many GPU collectives as `mine` but not the same
+    /// ones.
+    pub fn disagreeing(&self, mine: Summary, time: Duration) -> Option<&Departure> {
         let heard = self.known.values().filter(|(_, heard)| *heard <= time);
         heard.map(|(it, _)| it).find(|it| it.summary.count == mine.count && it.summary != mine)
     }
 }
 
-impl Farewell {
+impl Departure {
     /// What follows the rank's name in a sentence.
     pub(super) fn describe(&self, naming: &Naming) -> String {
         let mut text = String::from("left (it exited, or destroyed the group) ");
@@ -91,7 +97,7 @@ impl Farewell {
     }
 
     /// Whether the rank left without making its side of rank `other`'s `call`.
-    pub(super) fn never_made(&self, other: Rank, call: &Call) -> bool {
+    pub(super) fn never_made(&self, other: Rank, call: &NumberedCall) -> bool {
         let (device, counts) = (call.device as usize, self.transfers_with(Some(other)));
         let made = match call.signature.kind {
             Kind::Recv => counts.sends[device],
@@ -101,7 +107,7 @@ impl Farewell {
         made < call.number
     }
 
-    pub(super) fn left_open(&self, other: Rank, call: &Call) -> bool {
+    pub(super) fn left_open(&self, other: Rank, call: &NumberedCall) -> bool {
         self.activity.waiting.iter().any(|Aged { call: open, .. }| {
             let pairs = match (open.signature.kind, call.signature.kind) {
                 (Kind::Send, Kind::Recv) | (Kind::Recv, Kind::Send) => {

@@ -1,18 +1,18 @@
 //! One round of asking every rank where it stands.
 //!
-//! The question floods the overlay, and answers return along the path by which it first came. A rank
-//! that does not pass the question on is reported by its neighbours. When many ranks ask at once, all
-//! rounds but one die out, so the cost is that of one.
+//! The question floods the overlay, and answers return along the path by which it first came. A
+//! rank that does not pass the question on is reported by its neighbours. When many ranks ask at
+//! once, all rounds but one die out, so the cost is that of one.
 
 use super::blame::{Evidence, Question};
 use super::overlay::Overlay;
-use super::{Call, Elsewhere, Message, Round, Silence, Status};
+use super::{Elsewhere, Message, NumberedCall, Round, Silence, Status};
 use crate::Rank;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// When neighbours are reported as silent. It leaves time for a delayed TCP acknowledgement.
-const WITNESS: Duration = Duration::from_millis(300);
+const REPORT_SILENCE: Duration = Duration::from_millis(300);
 /// When the origin stops waiting for ranks whose silence has been explained.
 pub(super) const USUAL: Duration = Duration::from_millis(450);
 /// When it stops waiting at all.
@@ -61,28 +61,28 @@ impl Inquiry {
         }
     }
 
-    pub fn witness(
+    pub fn report_silence(
         &mut self,
         now: Duration,
         overlay: &mut Overlay,
-        observe: impl Fn(Rank) -> (Silence, Option<Call>),
+        observe: impl Fn(Rank) -> (Silence, Option<NumberedCall>),
     ) {
-        if now >= self.began + WITNESS && !self.silent.is_empty() {
+        if now >= self.began + REPORT_SILENCE && !self.silent.is_empty() {
             let report = |rank| (rank, observe(rank));
             let reports = std::mem::take(&mut self.silent).into_iter().map(report);
             let reports = reports.map(|(rank, (silence, last))| (rank, silence, last)).collect();
-            self.pass_on(Message::Witness(self.round, reports), overlay);
+            self.pass_on(Message::Silent(self.round, reports), overlay);
         }
     }
 
-    /// Takes an answer or a witness's report one step toward the origin.
+    /// Takes an answer or a report of silence one step toward the origin.
     pub fn pass_on(&mut self, message: Message, overlay: &mut Overlay) {
         match (&mut self.role, message) {
             (Role::Relay { toward_origin }, message) => overlay.send(*toward_origin, message),
             (Role::Origin(_, evidence), Message::Answer(_, rank, status)) => {
                 evidence.answers.insert(rank, *status);
             }
-            (Role::Origin(_, evidence), Message::Witness(_, reports)) => {
+            (Role::Origin(_, evidence), Message::Silent(_, reports)) => {
                 for (rank, silence, last) in reports {
                     let known = evidence.silences.entry(rank).or_insert((silence, last));
                     *known = (known.0.max(silence), known.1.or(last));

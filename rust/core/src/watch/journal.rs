@@ -11,36 +11,36 @@ use std::time::Duration;
 const HISTORY: usize = 2048;
 
 /// A reading of a counter that runs at a steady rate.
-pub type Stamp = u64;
+pub type Timestamp = u64;
 
 /// The present, for turning stamps into ages.
 #[derive(Clone, Copy)]
 pub struct Now {
-    pub stamp: Stamp,
+    pub stamp: Timestamp,
     pub seconds_per_tick: f64,
 }
 
 impl Now {
-    pub fn since(self, stamp: Stamp) -> Duration {
+    pub fn since(self, stamp: Timestamp) -> Duration {
         Duration::from_secs_f64(self.stamp.saturating_sub(stamp) as f64 * self.seconds_per_tick)
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Call {
+pub struct NumberedCall {
     pub device: DeviceKind,
     /// Counts from one: among the device's collectives, or its sends to or receives from this peer.
     pub number: u64,
     pub signature: Signature,
 }
 
-impl Call {
+impl NumberedCall {
     pub fn is_collective(&self) -> bool {
         !self.signature.kind.is_point_to_point()
     }
 }
 
-impl fmt::Display for Call {
+impl fmt::Display for NumberedCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let device = if self.device == DeviceKind::Gpu { "GPU " } else { "" };
         write!(f, "{device}{} #{}", self.signature, self.number)
@@ -49,9 +49,9 @@ impl fmt::Display for Call {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Entry {
-    pub call: Call,
+    pub call: NumberedCall,
     pub timeout: Duration,
-    pub began: Stamp,
+    pub began: Timestamp,
 }
 
 /// Names a call from its beginning to its end.
@@ -83,7 +83,7 @@ pub struct Transfers {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Aged {
-    pub call: Call,
+    pub call: NumberedCall,
     pub age: Duration,
     pub timeout: Duration,
 }
@@ -98,8 +98,8 @@ pub struct Activity {
     pub waiting: Vec<Aged>,
 }
 
-/// The lock is held for nanoseconds and almost never contended, and one that can put threads to sleep
-/// costs twice the atomic operations.
+/// The lock is held for nanoseconds and almost never contended, and one that can put threads to
+/// sleep costs twice the atomic operations.
 pub type SharedJournal = spin::mutex::SpinMutex<Journal, spin::Yield>;
 
 pub struct Journal {
@@ -107,12 +107,12 @@ pub struct Journal {
     size: usize,
     collectives: [u64; 2],
     /// When a collective last ended. Until then the next one was only queued.
-    advanced: [Stamp; 2],
+    advanced: [Timestamp; 2],
     /// By peer, then one more for receives from any source. Empty until the first is needed.
     transfers: Vec<Transfers>,
     pending: Vec<Option<Entry>>,
     free_slots: Vec<usize>,
-    history: VecDeque<(Entry, Stamp)>,
+    history: VecDeque<(Entry, Timestamp)>,
     unchecked: Vec<Check>,
 }
 
@@ -137,7 +137,7 @@ impl Journal {
         device: DeviceKind,
         op: &Op,
         timeout: Duration,
-        began: Stamp,
+        began: Timestamp,
     ) -> Ticket {
         let counter = match op.kind {
             Kind::Send => &mut self.transfers_with(op.peer).sends,
@@ -145,7 +145,8 @@ impl Journal {
             _ => &mut self.collectives,
         };
         counter[device as usize] += 1;
-        let call = Call { device, number: counter[device as usize], signature: Signature::of(op) };
+        let call =
+            NumberedCall { device, number: counter[device as usize], signature: Signature::of(op) };
         if device == DeviceKind::Gpu && self.size > 1 {
             self.queue_checks(call, op);
         }
@@ -158,7 +159,7 @@ impl Journal {
     }
 
     #[inline]
-    pub fn end(&mut self, ticket: Ticket, ended: Stamp) {
+    pub fn end(&mut self, ticket: Ticket, ended: Timestamp) {
         let slot = self.pending.get_mut(ticket.slot as usize);
         let Some(entry) = slot.and_then(|slot| slot.take_if(|it| it.began as u32 == ticket.began))
         else {
@@ -187,7 +188,7 @@ impl Journal {
     }
 
     /// Recent finished calls with their ends, then the unfinished ones.
-    pub fn entries(&self) -> impl Iterator<Item = (Entry, Option<Stamp>)> {
+    pub fn entries(&self) -> impl Iterator<Item = (Entry, Option<Timestamp>)> {
         let finished = self.history.iter().map(|&(entry, ended)| (entry, Some(ended)));
         finished.chain(self.pending.iter().flatten().map(|&entry| (entry, None)))
     }
@@ -196,7 +197,7 @@ impl Journal {
         let mut last = self.history.back().map(|(entry, _)| entry);
         let mut heads = BTreeMap::new();
         for entry in self.pending.iter().flatten() {
-            let Call { device, number, signature } = entry.call;
+            let NumberedCall { device, number, signature } = entry.call;
             let direction = (signature.kind == Kind::Send, signature.peer);
             let queue = (device as u8, (!entry.call.is_collective()).then_some(direction));
             let head: &mut &Entry = heads.entry(queue).or_insert(entry);
@@ -205,7 +206,7 @@ impl Journal {
             }
             last = last.filter(|last| last.began > entry.began).or(Some(entry));
         }
-        let aged = |entry: &Entry, from: Stamp| Aged {
+        let aged = |entry: &Entry, from: Timestamp| Aged {
             call: entry.call,
             age: now.since(entry.began.max(from)),
             timeout: entry.timeout,
@@ -220,7 +221,7 @@ impl Journal {
     }
 
     /// The first unfinished call that looks like this.
-    pub fn find(&self, device: DeviceKind, signature: &Signature) -> Option<Call> {
+    pub fn find(&self, device: DeviceKind, signature: &Signature) -> Option<NumberedCall> {
         let calls = self.pending.iter().flatten().map(|entry| entry.call);
         calls
             .filter(|it| it.device == device && it.signature == *signature)
@@ -228,7 +229,7 @@ impl Journal {
     }
 
     /// The latest call that could not have finished here unless every rank had made it.
-    pub fn last_common(&self) -> Option<Call> {
+    pub fn last_common(&self) -> Option<NumberedCall> {
         use Kind::*;
         let mut calls = self.history.iter().rev().map(|(entry, _)| entry.call);
         calls.find(|call| {
@@ -248,7 +249,7 @@ impl Journal {
     }
 
     #[inline]
-    fn queue_checks(&mut self, call: Call, op: &Op) {
+    fn queue_checks(&mut self, call: NumberedCall, op: &Op) {
         let channel = match op.kind {
             Kind::Send => Channel::Sends,
             Kind::Recv => Channel::Receives,
@@ -260,12 +261,16 @@ impl Journal {
         }
     }
 
-    fn queue_parts(&mut self, call: Call, op: &Op) {
+    fn queue_parts(&mut self, call: NumberedCall, op: &Op) {
         let (rank, size) = (self.rank, self.size);
         let mut queue = |channel, side: &Parts| {
             let mut part = |peer, count: usize| {
                 let signature = Signature { count: count as u64, ..call.signature };
-                self.unchecked.push(Check { channel, peer, call: Call { signature, ..call } });
+                self.unchecked.push(Check {
+                    channel,
+                    peer,
+                    call: NumberedCall { signature, ..call },
+                });
             };
             match op.peer {
                 Some(root) if root != rank && op.kind.is_rooted() => part(root, side.count()),

@@ -1,7 +1,7 @@
 //! What ranks tell each other. Both ends run the same version of rsccl, so the layout is free.
 
-use super::audit::{Channel, Summary, Tape};
-use super::{Activity, Call, Transfers};
+use super::audit::{CallLog, Channel, Summary};
+use super::{Activity, NumberedCall, Transfers};
 use crate::{Error, Rank};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -9,15 +9,15 @@ use std::time::Duration;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
     /// A rank asks its parent to take it in. `nonce` tells apart two processes that claim one rank.
-    Knock {
+    JoinRequest {
         size: usize,
         nonce: u64,
     },
-    Welcome,
+    JoinAccepted,
     /// Goes up the tree.
-    Cards(Vec<(Rank, Vec<u8>)>),
+    PeerInfo(Vec<(Rank, Vec<u8>)>),
     /// Goes down the tree.
-    Assembled(Assembly),
+    Formed(GroupInfo),
     /// Goes up the tree: somebody below has waited this long, and will wait no more.
     TimeUp(Duration),
     RollCall,
@@ -27,29 +27,29 @@ pub enum Message {
     Hello,
     Failed(Error),
     /// The last message on a link.
-    Farewell(Farewell),
-    Departed(Vec<Farewell>),
+    Departure(Departure),
+    Departed(Vec<Departure>),
     /// The sender's latest call, kept in case it can never answer again.
-    Progress(Call),
-    Calls(Channel, Tape),
+    Progress(NumberedCall),
+    Calls(Channel, CallLog),
     Inquire(Round),
     Answer(Round, Rank, Box<Status>),
-    Witness(Round, Vec<(Rank, Silence, Option<Call>)>),
+    Silent(Round, Vec<(Rank, Silence, Option<NumberedCall>)>),
     /// The end of an inquiry that did not fail the group.
     Finding(Round, Option<String>),
 }
 
-/// What rank 0 hands out once it has every card.
+/// What rank 0 hands out once it has every rank's peer info.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Assembly {
+pub struct GroupInfo {
     pub id: u128,
     pub secret: [u8; 32],
-    pub cards: Vec<Vec<u8>>,
+    pub peers: Vec<Vec<u8>>,
 }
 
 /// Everything that a rank did before it left.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Farewell {
+pub struct Departure {
     pub rank: Rank,
     pub activity: Activity,
     pub transfers: Vec<(Option<Rank>, Transfers)>,

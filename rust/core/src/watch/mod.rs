@@ -1,6 +1,6 @@
 //! The control plane's protocol: how ranks meet, notice faults and agree on whom to blame.
 //!
-//! [`Rendezvous`] and then [`Watch`] take messages and the time, and give back [`Action`]s.
+//! [`Rendezvous`] and then [`HealthMonitor`] take messages and the time, and give back [`Action`]s.
 
 mod audit;
 mod blame;
@@ -8,19 +8,19 @@ mod departures;
 mod inquiry;
 mod journal;
 mod message;
+mod monitor;
 mod naming;
 mod overlay;
 mod rendezvous;
-mod sentry;
 #[cfg(test)]
 mod tests;
 
 pub use audit::Check;
 pub use blame::STUCK_AFTER;
 pub use journal::{
-    Activity, Aged, Call, Entry, Journal, Now, SharedJournal, Stamp, Ticket, Transfers,
+    Activity, Aged, Entry, Journal, Now, NumberedCall, SharedJournal, Ticket, Timestamp, Transfers,
 };
-pub use message::{Action, Assembly, Elsewhere, Loss, Message, Round, Silence, Status};
+pub use message::{Action, Elsewhere, GroupInfo, Loss, Message, Round, Silence, Status};
+pub use monitor::{Environment, FINDING_LASTS, HealthMonitor, TICK};
 pub use naming::Naming;
 pub use rendezvous::Rendezvous;
-pub use sentry::{FINDING_LASTS, Surroundings, TICK, Watch};

@@ -1,9 +1,9 @@
-//! How ranks that know only their parent's address come to hold everybody's card.
+//! How ranks that know only their parent's address come to hold everybody's peer info.
 //!
-//! Cards go up a binomial tree and come down together. The store is believed in nothing: a parent
-//! counts as found only once it answers, so keys left by earlier runs merely go unanswered.
+//! It goes up a binomial tree and comes down all together. The store is believed in nothing: a
+//! parent counts as found only once it answers, so keys left by earlier runs merely go unanswered.
 
-use super::{Action, Assembly, Loss, Message, Naming};
+use super::{Action, GroupInfo, Loss, Message, Naming};
 use crate::{Error, ErrorKind, Rank};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,12 +15,12 @@ pub fn parent(rank: Rank) -> Option<Rank> {
 
 pub struct Rendezvous {
     naming: Arc<Naming>,
-    /// What rank 0 hands out, less the cards.
-    seed: Assembly,
+    /// What rank 0 hands out, less the peer info.
+    seed: GroupInfo,
     children: BTreeMap<Rank, u64>,
     /// Of this rank and all that have come below it.
-    cards: BTreeMap<Rank, Vec<u8>>,
-    welcomed: bool,
+    peers: BTreeMap<Rank, Vec<u8>>,
+    accepted: bool,
     reported: bool,
     time_up: Option<Duration>,
     /// Ranks outside this part of the tree that a roll call has shown to be there.
@@ -29,19 +29,19 @@ pub struct Rendezvous {
     contacts: BTreeSet<Rank>,
     /// Ranks that were sent something and have not answered, with the reason once there is one.
     unanswered: BTreeMap<Rank, Option<Loss>>,
-    pub outcome: Option<Result<Assembly, Error>>,
+    pub outcome: Option<Result<GroupInfo, Error>>,
     pub actions: Vec<Action>,
 }
 
 impl Rendezvous {
     /// `id` and `secret` are fresh random values.
-    pub fn new(naming: Arc<Naming>, card: Vec<u8>, id: u128, secret: [u8; 32]) -> Self {
+    pub fn new(naming: Arc<Naming>, peer_info: Vec<u8>, id: u128, secret: [u8; 32]) -> Self {
         Self {
-            cards: BTreeMap::from([(naming.rank, card)]),
+            peers: BTreeMap::from([(naming.rank, peer_info)]),
             naming,
-            seed: Assembly { id, secret, cards: Vec::new() },
+            seed: GroupInfo { id, secret, peers: Vec::new() },
             children: BTreeMap::new(),
-            welcomed: false,
+            accepted: false,
             reported: false,
             time_up: None,
             present: BTreeSet::new(),
@@ -54,7 +54,7 @@ impl Rendezvous {
 
     /// The parent, until it has answered.
     pub fn sought(&self) -> Option<Rank> {
-        parent(self.naming.rank).filter(|_| !self.welcomed)
+        parent(self.naming.rank).filter(|_| !self.accepted)
     }
 
     /// The links that the group starts with.
@@ -62,16 +62,19 @@ impl Rendezvous {
         self.children.keys().copied().chain(self.attached_to()).collect()
     }
 
-    pub fn knock(&mut self, parent: Rank) {
-        self.ask(parent, Message::Knock { size: self.naming.size(), nonce: self.seed.id as u64 });
+    pub fn request_join(&mut self, parent: Rank) {
+        self.ask(
+            parent,
+            Message::JoinRequest { size: self.naming.size(), nonce: self.seed.id as u64 },
+        );
     }
 
-    /// Lets the cards go up. Rank 0 may host the store and exit as soon as it has them all, so the
-    /// caller must be done with the store.
+    /// Lets the peer info go up. Rank 0 may host the store and exit as soon as it has it all, so
+    /// the caller must be done with the store.
     pub fn report(&mut self) {
         if let Some(parent) = self.attached_to().filter(|_| !self.reported) {
             self.reported = true;
-            self.send(parent, Message::Cards(self.cards.clone().into_iter().collect()));
+            self.send(parent, Message::PeerInfo(self.peers.clone().into_iter().collect()));
         }
     }
 
@@ -83,13 +86,14 @@ impl Rendezvous {
         }
     }
 
-    /// Whether this rank should find out who is missing. Only the top of each part of the tree does.
+    /// Whether this rank should find out who is missing. Only the top of each part of the tree
+    /// does.
     pub fn must_call_roll(&self) -> bool {
-        self.time_up.is_some() && !self.welcomed
+        self.time_up.is_some() && !self.accepted
     }
 
     pub fn is_present(&self, rank: Rank) -> bool {
-        self.cards.contains_key(&rank) || self.present.contains(&rank)
+        self.peers.contains_key(&rank) || self.present.contains(&rank)
     }
 
     pub fn call(&mut self, rank: Rank) {
@@ -132,20 +136,20 @@ impl Rendezvous {
     /// Gives back a message that is for the running group: its sender is a step ahead.
     pub fn receive(&mut self, from: Rank, message: Message) -> Option<Message> {
         match message {
-            Message::Knock { size, nonce } => self.admit(from, size, nonce),
-            Message::Welcome => {
+            Message::JoinRequest { size, nonce } => self.admit(from, size, nonce),
+            Message::JoinAccepted => {
                 self.unanswered.remove(&from);
-                self.welcomed = true;
+                self.accepted = true;
                 if let Some(waited) = self.time_up {
                     self.send(from, Message::TimeUp(waited));
                 }
             }
-            Message::Cards(cards) => self.collect(cards),
-            Message::Assembled(assembly) => self.finish(assembly),
+            Message::PeerInfo(peers) => self.collect(peers),
+            Message::Formed(info) => self.finish(info),
             Message::TimeUp(waited) => self.time_up(waited),
             Message::RollCall => {
                 self.contacts.insert(from);
-                self.send(from, Message::Present(self.cards.keys().copied().collect()));
+                self.send(from, Message::Present(self.peers.keys().copied().collect()));
             }
             Message::Present(ranks) => {
                 self.unanswered.remove(&from);
@@ -174,7 +178,7 @@ impl Rendezvous {
     pub fn fail(&mut self, error: Error) {
         if self.outcome.is_none() {
             self.contacts.extend(self.neighbours());
-            // A parent that has been knocked at may count this rank in already.
+            // A parent that has been asked may count this rank in already.
             self.contacts.extend(self.sought().filter(|&parent| self.awaits(parent)));
             for peer in std::mem::take(&mut self.contacts) {
                 self.send(peer, Message::Failed(error.clone()));
@@ -190,33 +194,33 @@ impl Rendezvous {
         } else if size != self.naming.size() {
             format!("{me} expects {} ranks, but {them} expects {size}", self.naming.size())
         } else {
-            return self.send(child, Message::Welcome);
+            return self.send(child, Message::JoinAccepted);
         };
         self.fail(self.naming.error(ErrorKind::Mismatch, refusal));
     }
 
-    fn collect(&mut self, cards: Vec<(Rank, Vec<u8>)>) {
+    fn collect(&mut self, peers: Vec<(Rank, Vec<u8>)>) {
         if let Some(parent) = self.attached_to().filter(|_| self.reported) {
-            self.send(parent, Message::Cards(cards.clone()));
+            self.send(parent, Message::PeerInfo(peers.clone()));
         }
-        self.cards.extend(cards);
-        if self.cards.len() == self.naming.size() {
-            let cards = self.cards.values().cloned().collect();
-            self.finish(Assembly { cards, ..self.seed });
+        self.peers.extend(peers);
+        if self.peers.len() == self.naming.size() {
+            let peers = self.peers.values().cloned().collect();
+            self.finish(GroupInfo { peers, ..self.seed });
         }
     }
 
-    fn finish(&mut self, assembly: Assembly) {
+    fn finish(&mut self, info: GroupInfo) {
         if self.outcome.is_none() {
             // The last child has the most ranks below it.
-            let down = |&child| Action::Send(child, Message::Assembled(assembly.clone()));
+            let down = |&child| Action::Send(child, Message::Formed(info.clone()));
             self.actions.extend(self.children.keys().rev().map(down));
-            self.outcome = Some(Ok(assembly));
+            self.outcome = Some(Ok(info));
         }
     }
 
     fn attached_to(&self) -> Option<Rank> {
-        parent(self.naming.rank).filter(|_| self.welcomed)
+        parent(self.naming.rank).filter(|_| self.accepted)
     }
 
     fn ask(&mut self, rank: Rank, question: Message) {

@@ -114,13 +114,13 @@ impl FrameReader {
 }
 
 /// A frame and its payload, on their way out.
-pub struct Parcel {
+pub struct OutgoingFrame {
     header: [u8; FRAME_BYTES],
     payload: Span,
     written: usize,
 }
 
-impl Parcel {
+impl OutgoingFrame {
     pub fn new(frame: Frame, payload: Span) -> Self {
         Self { header: frame.encode(), payload, written: 0 }
     }

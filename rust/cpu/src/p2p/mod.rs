@@ -12,8 +12,8 @@ mod tests;
 
 use crate::pipe::Pipe;
 use crate::progress::{Effort, Ticket};
-use crate::shm::Island;
-use crate::tcp::{Link, Switchboard};
+use crate::shm::ShmDomain;
+use crate::tcp::{ConnectionManager, Link};
 use frame::Label;
 use receiver::{Posted, Receiver};
 use rsccl_core::schedule::{Span, Topology};
@@ -80,8 +80,8 @@ impl Progress {
 /// All of one rank's channels.
 pub struct Transfers {
     topology: Topology,
-    island: Arc<Island>,
-    switchboard: Option<Arc<Switchboard>>,
+    domain: Arc<ShmDomain>,
+    connections: Option<Arc<ConnectionManager>>,
     senders: BTreeMap<Rank, Sender>,
     /// The peers whose senders have work.
     sending: Vec<Rank>,
@@ -92,13 +92,13 @@ pub struct Transfers {
 impl Transfers {
     pub fn new(
         topology: Topology,
-        island: Arc<Island>,
-        switchboard: Option<Arc<Switchboard>>,
+        domain: Arc<ShmDomain>,
+        connections: Option<Arc<ConnectionManager>>,
     ) -> Self {
         let neighbours = topology.neighbours().iter().enumerate();
         let receivers =
-            neighbours.filter(|&(member, _)| member != island.me).map(|(member, &peer)| {
-                Receiver::new(topology.rank(), peer, Pipe::in_island(&island, member, false))
+            neighbours.filter(|&(member, _)| member != domain.me).map(|(member, &peer)| {
+                Receiver::new(topology.rank(), peer, Pipe::in_domain(&domain, member, false))
             });
         Self {
             receivers: receivers.collect(),
@@ -106,8 +106,8 @@ impl Transfers {
             sending: Vec::new(),
             posted: Posted::new(),
             topology,
-            island,
-            switchboard,
+            domain,
+            connections,
         }
     }
 
@@ -136,7 +136,7 @@ impl Transfers {
 
     /// Gives every channel that has work one turn.
     pub fn advance(&mut self, effort: Effort, progress: &mut Progress) -> Result<(), Symptom> {
-        let thorough = effort != Effort::Glance;
+        let thorough = effort != Effort::Quick;
         for index in (0..self.sending.len()).rev() {
             let peer = self.sending[index];
             self.connect(peer)?;
@@ -149,7 +149,7 @@ impl Transfers {
             }
         }
 
-        for (peer, socket) in self.switchboard.iter().flat_map(|board| board.new_senders()) {
+        for (peer, socket) in self.connections.iter().flat_map(|it| it.new_senders()) {
             self.receivers.push(Receiver::new(self.topology.rank(), peer, Pipe::Socket(socket)));
         }
         // Before sleeping, make room for peers that may be stuck in a send of their own.
@@ -177,19 +177,19 @@ impl Transfers {
         if pipe.is_some() {
             return Ok(());
         }
-        let (rank, (island, member)) = (self.topology.rank(), self.topology.place(peer));
-        *pipe = match &self.switchboard {
+        let (rank, (domain, member)) = (self.topology.rank(), self.topology.place(peer));
+        *pipe = match &self.connections {
             _ if peer == rank => {
                 let failed = |cause| Symptom::Known(Error::system("mapping memory", cause));
                 let (sending, receiving) = Pipe::pair(CHANNEL_TO_SELF).map_err(failed)?;
                 self.receivers.push(Receiver::new(rank, rank, receiving));
                 Some(sending)
             }
-            Some(switchboard) if island != self.topology.island() => {
-                let link = switchboard.link(Link::SendsTo(peer), true);
+            Some(connections) if domain != self.topology.domain() => {
+                let link = connections.link(Link::SendsTo(peer), true);
                 link.map_err(|detail| lost(peer, detail))?.map(Pipe::Socket)
             }
-            _ => Some(Pipe::in_island(&self.island, member, true)),
+            _ => Some(Pipe::in_domain(&self.domain, member, true)),
         };
         Ok(())
     }

@@ -3,7 +3,7 @@
 //! Whatever comes next on the channel has a place to go, a matched receive or the window, so one
 //! message never holds up another.
 
-use super::frame::{Frame, FrameReader, Label, MAX_OFFERS, Parcel, WINDOW, malformed};
+use super::frame::{Frame, FrameReader, Label, MAX_OFFERS, OutgoingFrame, WINDOW, malformed};
 use super::{Progress, STEPS_PER_TURN, Transfer};
 use crate::pipe::Pipe;
 use crate::shm::Topics;
@@ -24,7 +24,7 @@ pub struct Receiver {
     offers: usize,
     /// Receives whose offers were accepted, in order.
     accepted: VecDeque<(u64, Transfer)>,
-    answers: VecDeque<Parcel>,
+    answers: VecDeque<OutgoingFrame>,
     /// The share of the window that is taken, and the share that the sender has yet to get back.
     held: usize,
     freed: usize,
@@ -234,7 +234,7 @@ impl Receiver {
             Arrival::Offer(id) => {
                 self.offers -= 1;
                 self.return_credit();
-                self.answers.push_back(Parcel::new(Frame::Accept { id }, Span::EMPTY));
+                self.answers.push_back(OutgoingFrame::new(Frame::Accept { id }, Span::EMPTY));
                 self.accepted.push_back((id, receive));
             }
         }
@@ -242,7 +242,7 @@ impl Receiver {
 
     fn return_credit(&mut self) {
         if let cost @ 1.. = std::mem::take(&mut self.freed) as u64 {
-            self.answers.push_back(Parcel::new(Frame::Credit { cost }, Span::EMPTY));
+            self.answers.push_back(OutgoingFrame::new(Frame::Credit { cost }, Span::EMPTY));
         }
     }
 

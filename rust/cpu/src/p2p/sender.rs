@@ -1,6 +1,6 @@
 //! The sending end of the channel to one peer.
 
-use super::frame::{EAGER_BYTES, Frame, FrameReader, MAX_OFFERS, Parcel, WINDOW, malformed};
+use super::frame::{EAGER_BYTES, Frame, FrameReader, MAX_OFFERS, OutgoingFrame, WINDOW, malformed};
 use super::{Progress, STEPS_PER_TURN, Transfer};
 use crate::pipe::Pipe;
 use crate::shm::Topics;
@@ -17,7 +17,7 @@ pub struct Sender {
     offered: BTreeMap<u64, Transfer>,
     next_offer: u64,
     /// What is to be written, each with the send that it completes.
-    parcels: VecDeque<(Parcel, Option<Transfer>)>,
+    outgoing: VecDeque<(OutgoingFrame, Option<Transfer>)>,
     written: u64,
     /// Eager sends that the kernel has yet to transmit, each with what was `written` by its end.
     /// They are not done: if this process exited now, the peer's next credit would reset the
@@ -34,7 +34,7 @@ impl Sender {
     }
 
     pub fn pending(&self) -> impl Iterator<Item = &Transfer> {
-        let writing = self.parcels.iter().filter_map(|(_, send)| send.as_ref());
+        let writing = self.outgoing.iter().filter_map(|(_, send)| send.as_ref());
         let written = self.untransmitted.iter().map(|(_, send)| send);
         self.unannounced.iter().chain(self.offered.values()).chain(written).chain(writing)
     }
@@ -45,11 +45,11 @@ impl Sender {
 
     pub fn watch(&mut self) {
         let Some(Pipe::Socket(socket)) = &self.pipe else { return };
-        if let (true, Some((end, _))) = (self.parcels.is_empty(), self.untransmitted.front()) {
+        if let (true, Some((end, _))) = (self.outgoing.is_empty(), self.untransmitted.front()) {
             socket.set_low_water_mark(Some(self.written - end));
             self.has_low_water_mark = true;
         }
-        socket.watch(Topics::TRANSFERS, true, self.has_low_water_mark || !self.parcels.is_empty());
+        socket.watch(Topics::TRANSFERS, true, self.has_low_water_mark || !self.outgoing.is_empty());
     }
 
     pub fn advance(&mut self, progress: &mut Progress) -> io::Result<()> {
@@ -69,13 +69,13 @@ impl Sender {
         }
         let pipe = self.pipe.as_mut().expect("checked above");
         for _ in 0..STEPS_PER_TURN {
-            let Some((parcel, _)) = self.parcels.front_mut() else { break };
+            let Some((frame, _)) = self.outgoing.front_mut() else { break };
             // SAFETY: a pending send's buffer is valid.
-            let written @ 1.. = (unsafe { parcel.write(pipe) })? else { break };
+            let written @ 1.. = (unsafe { frame.write(pipe) })? else { break };
             self.written += written as u64;
             progress.moved = true;
-            if parcel.is_written() {
-                match self.parcels.pop_front().and_then(|(_, send)| send) {
+            if frame.is_written() {
+                match self.outgoing.pop_front().and_then(|(_, send)| send) {
                     Some(send) if send.buffer.len > EAGER_BYTES => progress.finish(send, None),
                     send => self.untransmitted.extend(send.map(|send| (self.written, send))),
                 }
@@ -113,12 +113,14 @@ impl Sender {
         let send = self.unannounced.pop_front().expect("the caller saw it");
         if is_short && self.window_used + label.cost() <= WINDOW {
             self.window_used += label.cost();
-            self.parcels.push_back((Parcel::new(Frame::Eager(label), send.buffer), Some(send)));
+            self.outgoing
+                .push_back((OutgoingFrame::new(Frame::Eager(label), send.buffer), Some(send)));
         } else {
             let id = self.next_offer;
             self.next_offer += 1;
             self.offered.insert(id, send);
-            self.parcels.push_back((Parcel::new(Frame::Offer { label, id }, Span::EMPTY), None));
+            self.outgoing
+                .push_back((OutgoingFrame::new(Frame::Offer { label, id }, Span::EMPTY), None));
         }
         Ok(())
     }
@@ -130,8 +132,8 @@ impl Sender {
             match answer {
                 Frame::Accept { id } => {
                     let send = self.offered.remove(&id).ok_or_else(malformed)?;
-                    let parcel = Parcel::new(Frame::Payload { id }, send.buffer);
-                    self.parcels.push_back((parcel, Some(send)));
+                    let frame = OutgoingFrame::new(Frame::Payload { id }, send.buffer);
+                    self.outgoing.push_back((frame, Some(send)));
                     if self.offered.is_empty() {
                         break;
                     }

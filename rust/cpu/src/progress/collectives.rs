@@ -1,7 +1,7 @@
 //! Running collectives, one at a time.
 
 use super::{Effort, Ticket};
-use crate::machine::{Machine, Probe};
+use crate::fabric::{HostFabric, PollState};
 use rsccl_core::schedule::{Fault, Schedule, Step};
 use rsccl_core::{DeviceKind, Op, Signature, Symptom};
 use std::pin::Pin;
@@ -12,24 +12,24 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 /// Whoever holds this has the group's turn to run a collective.
-pub type Baton = Box<Schedule<Machine>>;
+pub type Token = Box<Schedule<HostFabric>>;
 
-/// Where the baton lies between collectives. A lock would be a tenth of a small call's time.
+/// Where the token lies between collectives. A lock would be a tenth of a small call's time.
 #[derive(Default)]
-pub struct BatonRest(AtomicPtr<Schedule<Machine>>);
+pub struct TokenCell(AtomicPtr<Schedule<HostFabric>>);
 
-impl BatonRest {
+impl TokenCell {
     #[inline]
-    pub fn take(&self) -> Option<Baton> {
-        let baton = self.0.swap(null_mut(), SeqCst);
+    pub fn take(&self) -> Option<Token> {
+        let token = self.0.swap(null_mut(), SeqCst);
         // SAFETY: the pointer came from a box, and the swap has made it this thread's alone.
-        (!baton.is_null()).then(|| unsafe { Box::from_raw(baton) })
+        (!token.is_null()).then(|| unsafe { Box::from_raw(token) })
     }
 
-    /// There is only one baton, so the place is empty.
+    /// There is only one token, so the place is empty.
     #[inline]
-    pub fn put(&self, baton: Baton) {
-        self.0.store(Box::into_raw(baton), SeqCst);
+    pub fn put(&self, token: Token) {
+        self.0.store(Box::into_raw(token), SeqCst);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -37,7 +37,7 @@ impl BatonRest {
     }
 }
 
-impl Drop for BatonRest {
+impl Drop for TokenCell {
     fn drop(&mut self) {
         self.take();
     }
@@ -50,28 +50,28 @@ pub struct Queued {
     pub ticket: Ticket,
 }
 
-/// A queued collective that has the baton.
+/// A queued collective that has the token.
 pub struct Running {
-    future: Pin<Box<dyn Future<Output = (Baton, Step)> + Send>>,
+    future: Pin<Box<dyn Future<Output = (Token, Step)> + Send>>,
     clock: Clock,
     call: Signature,
     pub ticket: Ticket,
 }
 
 impl Running {
-    pub fn start(mut baton: Baton, Queued { op, timeout, ticket }: Queued) -> Self {
+    pub fn start(mut token: Token, Queued { op, timeout, ticket }: Queued) -> Self {
         let call = Signature::of(&op);
         let future = Box::pin(async move {
-            let outcome = baton.run(&op).await;
-            (baton, outcome)
+            let outcome = token.run(&op).await;
+            (token, outcome)
         });
         Self { future, clock: Clock::new(timeout), call, ticket }
     }
 
     /// Must not be called again once it is ready.
-    pub fn poll(&mut self, probe: &Probe, effort: Effort) -> Poll<Result<Baton, Symptom>> {
-        self.clock.poll(self.future.as_mut(), probe, effort).map(|(baton, outcome)| {
-            outcome.map(|()| baton).map_err(|fault| self.clock.symptom(*fault, self.call))
+    pub fn poll(&mut self, poll_state: &PollState, effort: Effort) -> Poll<Result<Token, Symptom>> {
+        self.clock.poll(self.future.as_mut(), poll_state, effort).map(|(token, outcome)| {
+            outcome.map(|()| token).map_err(|fault| self.clock.symptom(*fault, self.call))
         })
     }
 }
@@ -92,14 +92,14 @@ impl Clock {
     pub fn poll<F: Future + ?Sized>(
         &mut self,
         future: Pin<&mut F>,
-        probe: &Probe,
+        poll_state: &PollState,
         effort: Effort,
     ) -> Poll<F::Output> {
         let before_sleep = effort == Effort::BeforeSleep;
         let mut waited = || self.start.get_or_insert_with(Instant::now).elapsed();
-        probe.overdue.store(before_sleep && waited() >= self.timeout, Relaxed);
-        probe.before_sleep.store(before_sleep, Relaxed);
-        probe.moved.store(false, Relaxed);
+        poll_state.overdue.store(before_sleep && waited() >= self.timeout, Relaxed);
+        poll_state.before_sleep.store(before_sleep, Relaxed);
+        poll_state.moved.store(false, Relaxed);
         future.poll(&mut Context::from_waker(Waker::noop()))
     }
 

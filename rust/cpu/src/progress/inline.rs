@@ -1,8 +1,8 @@
 //! Blocking calls, which run on the caller's thread when nothing is ahead of them.
 
-use super::collectives::{Baton, Clock};
-use super::hub::contain_panic;
-use super::{Hub, Patience, SLICE, Turn};
+use super::collectives::{Clock, Token};
+use super::engine::contain_panic;
+use super::{Backoff, ProgressEngine, SLICE, Turn};
 use crate::shm::Topics;
 use rsccl_core::{Done, Error, Interrupt, Op, Outcome, Signature, Symptom};
 use std::pin::pin;
@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::task::Poll;
 use std::time::Duration;
 
-impl Hub {
+impl ProgressEngine {
     /// # Safety
     /// The buffers stay valid until this returns.
     #[inline]
@@ -22,15 +22,15 @@ impl Hub {
         interrupt: Interrupt,
     ) -> Outcome {
         let has_transfers = ops.iter().any(|op| op.kind.is_point_to_point());
-        let Some(mut baton) = (!has_transfers).then(|| self.take_baton()).flatten() else {
+        let Some(mut token) = (!has_transfers).then(|| self.take_token()).flatten() else {
             // SAFETY: this waits until the work has finished.
             return unsafe { self.run_queued(ops, timeout, interrupt) };
         };
         let each =
-            || ops.iter().try_for_each(|op| self.run_one(&mut baton, op, timeout, interrupt));
+            || ops.iter().try_for_each(|op| self.run_one(&mut token, op, timeout, interrupt));
         match contain_panic(each).unwrap_or_else(|symptom| Err(Some(symptom))) {
             Ok(()) => {
-                self.return_baton(baton);
+                self.return_token(token);
                 Ok(Done::default())
             }
             Err(symptom) => Err(self.fail(symptom)),
@@ -38,19 +38,19 @@ impl Hub {
     }
 
     #[inline]
-    fn take_baton(&self) -> Option<Baton> {
+    fn take_token(&self) -> Option<Token> {
         let is_idle = self.pending_collectives.load(SeqCst) == 0 && !self.closing.load(Acquire);
-        is_idle.then(|| self.baton.take()).flatten()
+        is_idle.then(|| self.token.take()).flatten()
     }
 
     #[inline]
-    fn return_baton(&self, baton: Baton) {
-        self.baton.put(baton);
+    fn return_token(&self, token: Token) {
+        self.token.put(token);
         if self.halted.load(SeqCst) {
-            self.baton.take();
+            self.token.take();
         }
         if self.pending_collectives.load(SeqCst) > 0 || self.closing.load(SeqCst) {
-            self.bell.ring(Topics::LOCAL);
+            self.doorbell.ring(Topics::LOCAL);
         }
     }
 
@@ -58,29 +58,29 @@ impl Hub {
     #[inline]
     fn run_one(
         &self,
-        baton: &mut Baton,
+        token: &mut Token,
         op: &Op,
         timeout: Duration,
         interrupt: Interrupt,
     ) -> Result<(), Option<Symptom>> {
-        let mut future = pin!(baton.run(op));
-        let (mut clock, mut patience) = (Clock::new(timeout), Patience::of_caller());
+        let mut future = pin!(token.run(op));
+        let (mut clock, mut backoff) = (Clock::new(timeout), Backoff::of_caller());
         let mut outcome = None;
         let mut poll = |effort| {
             if self.halted.load(Acquire) {
                 return Turn::Finished;
             }
-            match clock.poll(future.as_mut(), &self.probe, effort) {
+            match clock.poll(future.as_mut(), &self.poll_state, effort) {
                 Poll::Ready(step) => {
                     outcome = Some(step);
                     Turn::Finished
                 }
-                Poll::Pending if self.probe.moved.load(Relaxed) => Turn::Moved,
+                Poll::Pending if self.poll_state.moved.load(Relaxed) => Turn::Moved,
                 Poll::Pending => Turn::Blocked,
             }
         };
         let topics = || Topics::COLLECTIVES | Topics::LOCAL;
-        while !patience.drive(&self.bell, SLICE, topics, &mut poll) {
+        while !backoff.drive(&self.doorbell, SLICE, topics, &mut poll) {
             if interrupt() {
                 return Err(Some(Symptom::Known(Error::interrupted())));
             }
@@ -99,7 +99,7 @@ impl Hub {
         // SAFETY: the loop ends only once the work has finished.
         let work = unsafe { self.submit(ops.to_vec(), timeout) }?;
         loop {
-            self.attend(SLICE, || work.outcome().is_some());
+            self.drive_until(SLICE, || work.outcome().is_some());
             match work.outcome() {
                 Some(outcome) => return outcome.clone(),
                 None if !self.halted.load(Acquire) && interrupt() => {
@@ -116,7 +116,7 @@ impl Hub {
         symptom.into_iter().for_each(|symptom| self.halt(symptom));
         loop {
             self.diagnose();
-            let listening = self.bell.listen(Topics::LOCAL);
+            let listening = self.doorbell.listen(Topics::LOCAL);
             match self.failure.get() {
                 Some(error) => return error.clone(),
                 None => listening.sleep(SLICE),

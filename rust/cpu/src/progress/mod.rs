@@ -2,24 +2,24 @@
 //!
 //! Work advances when a *driver* polls it: a thread in a blocking call, a thread that waits, or
 //! failing those the group's worker. Any number may try at once. A driver that finds nothing to do
-//! spins, then yields, then sleeps on the rank's bell.
+//! spins, then yields, then sleeps on the rank's doorbell.
 
+mod backoff;
 mod collectives;
-mod hub;
+mod engine;
 mod inline;
-mod patience;
 mod ticket;
 mod worker;
 
-pub use hub::Hub;
-pub use patience::{Patience, SLICE, note_local_ranks};
+pub use backoff::{Backoff, SLICE, note_local_ranks};
+pub use engine::ProgressEngine;
 pub use ticket::Ticket;
 
 /// How hard a poll tries.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Effort {
-    Glance,
-    /// Also checks deadlines, and makes sure that the bell rings when there is more to do.
+    Quick,
+    /// Also checks deadlines, and makes sure that the doorbell rings when there is more to do.
     BeforeSleep,
 }
 

@@ -1,9 +1,9 @@
-//! How the members of an island come to map each other's segments.
+//! How the members of a domain come to map each other's segments.
 //!
 //! A segment is a memfd, and travels in a datagram to an abstract Unix socket. Neither has a name
 //! in any file system, so nothing outlives the processes.
 
-use super::{Bell, Island, Mapping, OwnBell};
+use super::{Doorbell, Mapping, OwnDoorbell, ShmDomain};
 use rsccl_core::schedule::Layout;
 use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster};
 use rsccl_net::Private;
@@ -21,14 +21,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 const ASK_INTERRUPT_EVERY: Duration = Duration::from_millis(20);
-/// A full mailbox gives no sign when it has room again.
+/// A full socket gives no sign when it has room again.
 const RESEND_AFTER: Duration = Duration::from_millis(1);
 
 /// This rank's segment, and the socket at which it awaits the others'.
 pub struct Offer {
     segment: Private<OwnedFd>,
     socket: Private<OwnedFd>,
-    pub mailbox: u64,
+    pub socket_id: u64,
 }
 
 impl Offer {
@@ -45,12 +45,12 @@ impl Offer {
 
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let open = || Ok(net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None)?);
-        let (socket, mailbox) = (Private::open(open)?, u64::from_le_bytes(rsccl_net::random()));
-        net::bind(&socket, &address(mailbox)?)?;
-        Ok(Self { segment, socket, mailbox })
+        let (socket, socket_id) = (Private::open(open)?, u64::from_le_bytes(rsccl_net::random()));
+        net::bind(&socket, &address(socket_id)?)?;
+        Ok(Self { segment, socket, socket_id })
     }
 
-    /// Trades segments with `members`, each given with its mailbox.
+    /// Trades segments with `members`, each given with its socket id.
     pub fn hand_over(
         self,
         roster: &Roster,
@@ -58,7 +58,7 @@ impl Offer {
         mut layout: Layout,
         timeout: Duration,
         interrupt: Interrupt,
-    ) -> Result<(Island, OwnBell)> {
+    ) -> Result<(ShmDomain, OwnDoorbell)> {
         let failed = |cause: io::Error| {
             let action = "sharing memory with the other ranks of this host (a shared-memory size \
                           of 0 makes them use TCP)";
@@ -67,14 +67,14 @@ impl Offer {
         let bytes = layout.segment_bytes();
         let me = members.iter().position(|&(rank, _)| rank == roster.rank).expect("a member");
         let mut mappings: Vec<Option<Mapping>> = members.iter().map(|_| None).collect();
-        let (own, bell) = self.trim_and_map(bytes).map_err(failed)?;
+        let (own, doorbell) = self.trim_and_map(bytes).map_err(failed)?;
         mappings[me] = Some(own);
 
         let mut unsent: Vec<_> = members.iter().filter(|(rank, _)| *rank != roster.rank).collect();
         let (start, mut asked) = (Instant::now(), Duration::ZERO);
         loop {
-            for entry @ &(rank, mailbox) in std::mem::take(&mut unsent) {
-                match self.send(mailbox, &proof(roster, roster.rank, rank)) {
+            for entry @ &(rank, socket_id) in std::mem::take(&mut unsent) {
+                match self.send(socket_id, &proof(roster, roster.rank, rank)) {
                     Ok(()) => {}
                     Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => unsent.push(entry),
                     Err(Errno::CONNREFUSED) => {
@@ -114,22 +114,22 @@ impl Offer {
         }
         let mappings: Vec<_> = mappings.into_iter().flatten().collect();
         layout.segments = mappings.iter().map(Mapping::addr).collect();
-        Ok((Island { layout, me, _mappings: mappings }, bell))
+        Ok((ShmDomain { layout, me, _mappings: mappings }, doorbell))
     }
 
-    /// Gives back what the island is too small to use, and rules out any further shrinking.
-    fn trim_and_map(&self, bytes: usize) -> io::Result<(Mapping, OwnBell)> {
+    /// Gives back what the domain is too small to use, and rules out any further shrinking.
+    fn trim_and_map(&self, bytes: usize) -> io::Result<(Mapping, OwnDoorbell)> {
         fs::ftruncate(&self.segment, bytes as u64)?;
         fs::fcntl_add_seals(&self.segment, SealFlags::SHRINK)?;
-        let bell = Mapping::shared(self.segment.as_fd(), size_of::<Bell>())?;
-        Ok((Mapping::shared(self.segment.as_fd(), bytes)?, OwnBell::new(bell)))
+        let doorbell = Mapping::shared(self.segment.as_fd(), size_of::<Doorbell>())?;
+        Ok((Mapping::shared(self.segment.as_fd(), bytes)?, OwnDoorbell::new(doorbell)))
     }
 
-    fn send(&self, mailbox: u64, proof: &blake3::Hash) -> Result<(), Errno> {
+    fn send(&self, socket_id: u64, proof: &blake3::Hash) -> Result<(), Errno> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut control, segment) = (SendAncillaryBuffer::new(&mut space), [self.segment.as_fd()]);
         control.push(SendAncillaryMessage::ScmRights(&segment));
-        let (to, data) = (address(mailbox)?, [IoSlice::new(proof.as_bytes())]);
+        let (to, data) = (address(socket_id)?, [IoSlice::new(proof.as_bytes())]);
         net::sendmsg_addr(&self.socket, &to, &data, &mut control, SendFlags::NOSIGNAL).map(drop)
     }
 
@@ -150,8 +150,8 @@ impl Offer {
     }
 }
 
-fn address(mailbox: u64) -> Result<SocketAddrUnix, Errno> {
-    SocketAddrUnix::new_abstract_name(format!("rsccl-{mailbox:016x}").as_bytes())
+fn address(socket_id: u64) -> Result<SocketAddrUnix, Errno> {
+    SocketAddrUnix::new_abstract_name(format!("rsccl-{socket_id:016x}").as_bytes())
 }
 
 fn proof(roster: &Roster, from: Rank, to: Rank) -> blake3::Hash {

@@ -1,14 +1,14 @@
 //! Shared memory: how it is made and handed round, and the protocols that run on it.
 
-mod bell;
 mod cursors;
+mod doorbell;
 mod handover;
 mod mapping;
 mod ring;
 mod rounds;
 mod sync;
 
-pub use bell::{Bell, Topics};
+pub use doorbell::{Doorbell, Topics};
 pub use handover::Offer;
 pub use mapping::Mapping;
 pub use ring::Ring;
@@ -18,14 +18,14 @@ use rsccl_core::schedule::Layout;
 use std::ops::Deref;
 use std::sync::Arc;
 
-/// An island's segments as this rank maps them. Whoever uses their addresses holds on to this.
-pub struct Island {
+/// A domain's segments as this rank maps them. Whoever uses their addresses holds on to this.
+pub struct ShmDomain {
     pub layout: Layout,
     pub me: usize,
     pub _mappings: Vec<Mapping>,
 }
 
-impl Rounds for Island {
+impl Rounds for ShmDomain {
     fn members(&self) -> usize {
         self.layout.segments.len()
     }
@@ -33,22 +33,22 @@ impl Rounds for Island {
     #[inline]
     fn flag(&self, member: usize, round: u64) -> &Flag {
         // SAFETY: the layout keeps an aligned place for it in memory that `self` keeps mapped.
-        unsafe { &*(self.layout.note(member, round) as *const Flag) }
+        unsafe { &*(self.layout.header(member, round) as *const Flag) }
     }
 
     #[inline]
-    fn bell(&self, member: usize) -> &Bell {
+    fn doorbell(&self, member: usize) -> &Doorbell {
         // SAFETY: as above.
-        unsafe { &*(self.layout.bell(member) as *const Bell) }
+        unsafe { &*(self.layout.doorbell(member) as *const Doorbell) }
     }
 }
 
-/// This rank's bell, in a mapping of its own that can outlast the island's.
+/// This rank's doorbell, in a mapping of its own that can outlast the domain's.
 #[derive(Clone)]
-pub struct OwnBell(Arc<Mapping>);
+pub struct OwnDoorbell(Arc<Mapping>);
 
-impl OwnBell {
-    /// `mapping` starts with the bell.
+impl OwnDoorbell {
+    /// `mapping` starts with the doorbell.
     pub fn new(mapping: Mapping) -> Self {
         Self(Arc::new(mapping))
     }
@@ -59,11 +59,11 @@ impl OwnBell {
     }
 }
 
-impl Deref for OwnBell {
-    type Target = Bell;
+impl Deref for OwnDoorbell {
+    type Target = Doorbell;
 
-    fn deref(&self) -> &Bell {
-        // SAFETY: the mapping is aligned, lives as long as `self`, and any bits make a bell.
-        unsafe { &*(self.0.addr() as *const Bell) }
+    fn deref(&self) -> &Doorbell {
+        // SAFETY: the mapping is aligned, lives as long as `self`, and any bits make a doorbell.
+        unsafe { &*(self.0.addr() as *const Doorbell) }
     }
 }

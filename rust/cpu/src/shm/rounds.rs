@@ -1,11 +1,11 @@
-//! The barrier between an island's rounds.
+//! The barrier between a domain's rounds.
 //!
 //! A member can be at most one round ahead of another, so two flags each are enough: by the time it
 //! reuses one, everybody has published the round in between and is done reading.
 
-use super::bell::{Bell, Topics};
+use super::doorbell::{Doorbell, Topics};
 use super::sync::AtomicU64;
-use rsccl_core::schedule::{Note, Stamp};
+use rsccl_core::schedule::{PackedSignature, RoundHeader};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// The start of a cache line. The rest of the line carries very small payloads.
@@ -13,17 +13,17 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 #[repr(C)]
 pub struct Flag {
     round: AtomicU64,
-    stamp: [AtomicU64; 3],
+    signature: [AtomicU64; 3],
     word: AtomicU64,
 }
 
 impl Flag {
     #[inline]
-    pub fn publish(&self, round: u64, note: Note) {
-        for (place, word) in self.stamp.iter().zip(note.stamp.0) {
+    pub fn publish(&self, round: u64, header: RoundHeader) {
+        for (place, word) in self.signature.iter().zip(header.signature.0) {
             place.store(word, Relaxed);
         }
-        self.word.store(note.word, Relaxed);
+        self.word.store(header.word, Relaxed);
         self.round.store(round, Release);
     }
 
@@ -33,9 +33,9 @@ impl Flag {
     }
 
     #[inline]
-    pub fn note(&self) -> Note {
-        let stamp = Stamp(self.stamp.each_ref().map(|word| word.load(Relaxed)));
-        Note { stamp, word: self.word.load(Relaxed) }
+    pub fn header(&self) -> RoundHeader {
+        let signature = PackedSignature(self.signature.each_ref().map(|word| word.load(Relaxed)));
+        RoundHeader { signature, word: self.word.load(Relaxed) }
     }
 }
 
@@ -44,7 +44,7 @@ pub trait Rounds {
 
     fn flag(&self, member: usize, round: u64) -> &Flag;
 
-    fn bell(&self, member: usize) -> &Bell;
+    fn doorbell(&self, member: usize) -> &Doorbell;
 
     /// Whether all but `me` have published `round`. Publishing wakes nobody, since a sleeper needs
     /// everyone: whoever finds that all have arrived does the waking.
@@ -55,7 +55,7 @@ pub trait Rounds {
         let finished =
             peers.clone().fold(true, |all, peer| all & self.flag(peer, round).is_at(round));
         if finished {
-            Bell::ring_all(peers.map(|peer| self.bell(peer)), Topics::COLLECTIVES);
+            Doorbell::ring_all(peers.map(|peer| self.doorbell(peer)), Topics::COLLECTIVES);
         }
         finished
     }

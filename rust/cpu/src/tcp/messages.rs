@@ -3,10 +3,10 @@
 //! A receiver knows what it expects, reads just that much, straight into place, and compares the
 //! envelopes. No length from the wire is ever acted on.
 
-use super::{Link, Socket, Switchboard};
+use super::{ConnectionManager, Link, Socket};
 use crate::shm::Topics;
 use rsccl_core::Rank;
-use rsccl_core::schedule::{Envelope, Fault, Span, Stamp, Step};
+use rsccl_core::schedule::{Envelope, Fault, PackedSignature, Span, Step};
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ const HEADER: usize = size_of::<Header>();
 
 pub struct Messages {
     rank: Rank,
-    switchboard: Arc<Switchboard>,
+    connections: Arc<ConnectionManager>,
     peers: BTreeMap<Rank, Peer>,
     /// The peers for which anything is queued.
     busy: Vec<Rank>,
@@ -45,8 +45,8 @@ struct Message {
 }
 
 impl Messages {
-    pub fn new(rank: Rank, switchboard: Arc<Switchboard>) -> Self {
-        Self { rank, switchboard, peers: BTreeMap::new(), busy: Vec::new() }
+    pub fn new(rank: Rank, connections: Arc<ConnectionManager>) -> Self {
+        Self { rank, connections, peers: BTreeMap::new(), busy: Vec::new() }
     }
 
     pub fn send(&mut self, peer: Rank, envelope: Envelope, addr: usize) {
@@ -75,7 +75,7 @@ impl Messages {
             let rank = self.busy[index];
             let peer = self.peers.get_mut(&rank).expect("a busy peer is known");
             if peer.socket.is_none() {
-                let link = self.switchboard.link(Link::Collectives(rank), self.rank < rank);
+                let link = self.connections.link(Link::Collectives(rank), self.rank < rank);
                 peer.socket = link.map_err(|detail| Fault::LinkLost(rank, detail))?;
             }
             let Peer { socket: Some(socket), sends, receives } = peer else { continue };
@@ -128,7 +128,7 @@ impl Queue {
     }
 
     fn push(&mut self, envelope: Envelope, addr: usize) {
-        let Envelope { stamp: Stamp([codes, count, splits]), bytes } = envelope;
+        let Envelope { signature: PackedSignature([codes, count, splits]), bytes } = envelope;
         let header = [codes, count, splits, bytes, 0, 0, 0, 0].map(u64::to_le);
         self.messages.push_back(Message {
             envelope,
@@ -168,7 +168,7 @@ impl Message {
         self.envelope.check(
             receiver,
             sender,
-            Envelope { stamp: Stamp([codes, count, splits]), bytes },
+            Envelope { signature: PackedSignature([codes, count, splits]), bytes },
         )
     }
 }
@@ -194,9 +194,13 @@ mod tests {
     }
 
     fn queue(payloads: &mut [Vec<u8>]) -> Queue {
-        let (mut queue, stamp) = (Queue::default(), Stamp::of(&Signature::of(&Op::barrier())));
+        let (mut queue, signature) =
+            (Queue::default(), PackedSignature::of(&Signature::of(&Op::barrier())));
         for payload in payloads {
-            queue.push(Envelope { stamp, bytes: payload.len() as u64 }, payload.as_mut_ptr() as _);
+            queue.push(
+                Envelope { signature, bytes: payload.len() as u64 },
+                payload.as_mut_ptr() as _,
+            );
         }
         queue
     }

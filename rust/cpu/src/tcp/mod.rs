@@ -1,18 +1,18 @@
-//! TCP between islands.
+//! TCP between domains.
 //!
 //! Whoever drives an operation reads and writes its sockets. One thread per group does the rest: it
-//! makes connections, and rings the bell for drivers that have gone to sleep on a socket.
+//! makes connections, and rings the doorbell for drivers that have gone to sleep on a socket.
 
+mod manager;
 mod messages;
 mod reactor;
 mod socket;
-mod switchboard;
 
+pub use manager::{ConnectionManager, Link};
 pub use messages::Messages;
 pub use socket::Socket;
-pub use switchboard::{Link, Switchboard};
 
-use crate::shm::OwnBell;
+use crate::shm::OwnDoorbell;
 use reactor::Reactor;
 use rsccl_core::Roster;
 use rsccl_net::{Endpoint, Listener};
@@ -22,7 +22,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 pub struct Network {
-    switchboard: Arc<Switchboard>,
+    connections: Arc<ConnectionManager>,
     reactor: JoinHandle<()>,
 }
 
@@ -31,25 +31,25 @@ impl Network {
         listener: Listener,
         peers: Vec<Endpoint>,
         roster: &Roster,
-        bell: OwnBell,
+        doorbell: OwnDoorbell,
     ) -> io::Result<Self> {
-        let switchboard = Arc::new(Switchboard::new()?);
-        let reactor = Reactor::new(switchboard.clone(), listener, peers, roster, bell)?;
+        let connections = Arc::new(ConnectionManager::new()?);
+        let reactor = Reactor::new(connections.clone(), listener, peers, roster, doorbell)?;
         let reactor = thread::Builder::new().name("rsccl-tcp".into()).spawn(|| reactor.run())?;
-        Ok(Self { switchboard, reactor })
+        Ok(Self { connections, reactor })
     }
 
-    pub fn switchboard(&self) -> Arc<Switchboard> {
-        self.switchboard.clone()
+    pub fn connections(&self) -> Arc<ConnectionManager> {
+        self.connections.clone()
     }
 
     /// Stops the thread, and gives peers up to `linger` to acknowledge what was sent. The kernel
     /// goes on sending after that, as long as the peer stays silent.
     pub fn close(self, linger: Duration) {
-        self.switchboard.stop();
+        self.connections.stop();
         let _ = self.reactor.join();
         let start = Instant::now();
-        for socket in self.switchboard.take_sockets() {
+        for socket in self.connections.take_sockets() {
             while !socket.is_settled() && start.elapsed() < linger {
                 thread::sleep(Duration::from_millis(1));
             }

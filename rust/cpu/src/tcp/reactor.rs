@@ -1,7 +1,7 @@
 //! The thread that dials, accepts and shakes hands, and that turns ready sockets into rings.
 
-use super::{Link, Socket, Switchboard};
-use crate::shm::{OwnBell, Topics};
+use super::{ConnectionManager, Link, Socket};
+use crate::shm::{OwnDoorbell, Topics};
 use rsccl_core::{Rank, Roster};
 use rsccl_net::{Claim, Endpoint, Handshake, Listener, Refusal, Secret, Stream};
 use rustix::buffer::spare_capacity;
@@ -15,8 +15,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Lower tokens are the [`Topics`] that a socket is watched for.
-const NUDGE: u64 = 1 << 32;
-const LISTENER: u64 = NUDGE + 1;
+const WAKER: u64 = 1 << 32;
+const LISTENER: u64 = WAKER + 1;
 
 /// How many callers may be waiting that have not yet named this group, and for how long. A member
 /// that is dropped with them dials again.
@@ -30,22 +30,22 @@ const FOR_COLLECTIVES: u128 = 1;
 const FOR_SENDS: u128 = 2;
 
 pub struct Reactor {
-    switchboard: Arc<Switchboard>,
+    connections: Arc<ConnectionManager>,
     listener: Listener,
     peers: Vec<Endpoint>,
     group: u128,
     secret: Secret,
     rank: Rank,
-    bell: OwnBell,
+    doorbell: OwnDoorbell,
     /// By token, so the oldest come first.
-    greetings: BTreeMap<u64, Greeting>,
+    pending: BTreeMap<u64, Handshaking>,
     next_token: u64,
     /// Accepting failed, most likely for lack of descriptors, and is to be tried again.
     accept_failed: bool,
 }
 
 /// A connection in its handshake.
-struct Greeting {
+struct Handshaking {
     stream: Stream,
     handshake: Handshake,
     role: Role,
@@ -66,49 +66,49 @@ enum Role {
 
 impl Reactor {
     pub fn new(
-        switchboard: Arc<Switchboard>,
+        connections: Arc<ConnectionManager>,
         listener: Listener,
         peers: Vec<Endpoint>,
         roster: &Roster,
-        bell: OwnBell,
+        doorbell: OwnDoorbell,
     ) -> io::Result<Self> {
-        let poller = &*switchboard.epoll;
-        epoll::add(poller, &switchboard.nudge, EventData::new_u64(NUDGE), EventFlags::IN)?;
+        let poller = &*connections.epoll;
+        epoll::add(poller, &connections.waker, EventData::new_u64(WAKER), EventFlags::IN)?;
         epoll::add(poller, &listener, EventData::new_u64(LISTENER), once(EventFlags::IN))?;
         Ok(Self {
             group: roster.id,
             secret: roster.secret,
             rank: roster.rank,
-            greetings: BTreeMap::new(),
+            pending: BTreeMap::new(),
             next_token: LISTENER + 1,
             accept_failed: false,
-            switchboard,
+            connections,
             listener,
             peers,
-            bell,
+            doorbell,
         })
     }
 
     pub fn run(mut self) {
         let mut events = Vec::with_capacity(64);
         loop {
-            let has_chores = self.accept_failed || self.strangers().next().is_some();
-            let limit = has_chores.then_some(&HOUSEKEEPING);
-            let _ = epoll::wait(&*self.switchboard.epoll, spare_capacity(&mut events), limit);
+            let has_timers = self.accept_failed || self.strangers().next().is_some();
+            let limit = has_timers.then_some(&HOUSEKEEPING);
+            let _ = epoll::wait(&*self.connections.epoll, spare_capacity(&mut events), limit);
             if self.accept_failed {
                 self.accept();
             }
             for event in events.drain(..) {
                 match event.data.u64() {
-                    NUDGE => match self.switchboard.take_requests() {
+                    WAKER => match self.connections.take_requests() {
                         Some(links) => links.into_iter().for_each(|link| self.dial(link, 1)),
                         None => return,
                     },
                     LISTENER => self.accept(),
-                    token @ NUDGE.. => self.greet(token),
+                    token @ WAKER.. => self.shake_hands(token),
                     topics => NonZeroU32::new(topics as u32)
                         .into_iter()
-                        .for_each(|topics| self.bell.ring(Topics(topics))),
+                        .for_each(|topics| self.doorbell.ring(Topics(topics))),
                 }
             }
             self.drop_strangers();
@@ -125,7 +125,7 @@ impl Reactor {
             (Handshake::dial(claim, &self.secret), Role::Dialer { link, attempt });
         let dialed = rsccl_net::connect(&self.peers[to]);
         if let Err(cause) =
-            dialed.and_then(|stream| self.begin(Greeting { stream, handshake, role }))
+            dialed.and_then(|stream| self.begin(Handshaking { stream, handshake, role }))
         {
             self.give_up(link, cause.into());
         }
@@ -137,7 +137,8 @@ impl Reactor {
                 Ok(None) => break,
                 Ok(Some(stream)) => {
                     let role = Role::Stranger { since: Instant::now() };
-                    let _ = self.begin(Greeting { stream, handshake: Handshake::accept(), role });
+                    let _ =
+                        self.begin(Handshaking { stream, handshake: Handshake::accept(), role });
                 }
                 Err(cause) => {
                     if !std::mem::replace(&mut self.accept_failed, true) {
@@ -148,42 +149,47 @@ impl Reactor {
             }
         }
         self.accept_failed = false;
-        let (poller, token) = (&*self.switchboard.epoll, EventData::new_u64(LISTENER));
+        let (poller, token) = (&*self.connections.epoll, EventData::new_u64(LISTENER));
         let _ = epoll::modify(poller, &self.listener, token, once(EventFlags::IN));
     }
 
-    fn begin(&mut self, greeting: Greeting) -> io::Result<()> {
+    fn begin(&mut self, connection: Handshaking) -> io::Result<()> {
         let token = self.next_token;
         self.next_token += 1;
         let silent = once(EventFlags::empty());
-        epoll::add(&*self.switchboard.epoll, &greeting.stream, EventData::new_u64(token), silent)?;
-        self.greetings.insert(token, greeting);
-        self.greet(token);
+        epoll::add(
+            &*self.connections.epoll,
+            &connection.stream,
+            EventData::new_u64(token),
+            silent,
+        )?;
+        self.pending.insert(token, connection);
+        self.shake_hands(token);
         Ok(())
     }
 
-    fn greet(&mut self, token: u64) {
-        let Some(mut greeting) = self.greetings.remove(&token) else { return };
-        let role = Cell::new(greeting.role);
+    fn shake_hands(&mut self, token: u64) {
+        let Some(mut connection) = self.pending.remove(&token) else { return };
+        let role = Cell::new(connection.role);
         let secret_for = |claim: &Claim| {
             self.link_of(claim)?;
             role.set(Role::Caller);
             Some(self.secret)
         };
-        match (greeting.handshake.advance(&*greeting.stream, secret_for), role.get()) {
+        match (connection.handshake.advance(&*connection.stream, secret_for), role.get()) {
             (Ok(None), role) => {
-                let writes = greeting.handshake.wants_write();
+                let writes = connection.handshake.wants_write();
                 let flags = once(if writes { EventFlags::OUT } else { EventFlags::IN });
-                let poller = &*self.switchboard.epoll;
-                let _ = epoll::modify(poller, &greeting.stream, EventData::new_u64(token), flags);
-                self.greetings.insert(token, Greeting { role, ..greeting });
+                let poller = &*self.connections.epoll;
+                let _ = epoll::modify(poller, &connection.stream, EventData::new_u64(token), flags);
+                self.pending.insert(token, Handshaking { role, ..connection });
             }
             (Ok(Some(claim)), role) => {
                 let link = match role {
                     Role::Dialer { link, .. } => link,
                     _ => self.link_of(&claim).expect("the claim was checked"),
                 };
-                let socket = Socket::new(greeting.stream, self.switchboard.epoll.clone());
+                let socket = Socket::new(connection.stream, self.connections.epoll.clone());
                 self.settle(link, Ok(socket));
             }
             (Err(Refusal::Io(cause)), Role::Dialer { link, attempt })
@@ -211,12 +217,12 @@ impl Reactor {
     }
 
     fn settle(&self, link: Link, outcome: Result<Socket, String>) {
-        self.switchboard.settle(link, outcome);
-        self.bell.ring(Topics::COLLECTIVES | Topics::TRANSFERS);
+        self.connections.settle(link, outcome);
+        self.doorbell.ring(Topics::COLLECTIVES | Topics::TRANSFERS);
     }
 
     fn strangers(&self) -> impl DoubleEndedIterator<Item = (u64, Instant)> {
-        self.greetings.iter().filter_map(|(&token, greeting)| match greeting.role {
+        self.pending.iter().filter_map(|(&token, connection)| match connection.role {
             Role::Stranger { since } => Some((token, since)),
             _ => None,
         })
@@ -227,7 +233,7 @@ impl Reactor {
             (newer >= MAX_STRANGERS || since.elapsed() > STRANGER_LIFETIME).then_some(token)
         });
         for token in unwelcome.collect::<Vec<_>>() {
-            self.greetings.remove(&token);
+            self.pending.remove(&token);
         }
     }
 }

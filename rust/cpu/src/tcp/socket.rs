@@ -68,7 +68,7 @@ impl Socket {
         }
     }
 
-    /// Has the bell rung for `topics`, once, when the socket is ready.
+    /// Has the doorbell rung for `topics`, once, when the socket is ready.
     pub fn watch(&self, topics: Topics, reading: bool, writing: bool) {
         let mut flags = EventFlags::ONESHOT;
         flags.set(EventFlags::IN, reading);

@@ -1,4 +1,4 @@
-use crate::rig::*;
+use crate::fixture::*;
 use half::{bf16, f16};
 use rsccl_core::{DType, Factor, Kind, Op, Parts, Rank, ReduceOp};
 use std::time::Duration;

@@ -1,4 +1,4 @@
-use crate::rig::*;
+use crate::fixture::*;
 use rsccl_core::{DType, Error, ErrorKind, Kind, Op, Rank, ReduceOp, Roster, Symptom};
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -74,7 +74,7 @@ fn a_timeout_names_who_is_awaited_and_later_calls_fail_alike() {
             let error = group.members[0].run_within(SHORT, op).unwrap_err();
             assert!(error.message.ends_with("after 100.0ms waiting for rank 1"), "{error}");
             assert_eq!(group.members[0].run(Op::barrier()), Err(error));
-            assert_eq!(group.referee.symptoms.lock().unwrap().len(), 1);
+            assert_eq!(group.supervisor.symptoms.lock().unwrap().len(), 1);
         }
     }
 }
@@ -122,7 +122,10 @@ fn an_interrupt_fails_the_group() {
         // SAFETY: the operations have no buffers.
         let outcome = unsafe { group.members[0].transport.run(&[op], TIMEOUT, &|| true) };
         assert_eq!(outcome, Err(Error::interrupted()));
-        assert_eq!(*group.referee.symptoms.lock().unwrap(), [Symptom::Known(Error::interrupted())]);
+        assert_eq!(
+            *group.supervisor.symptoms.lock().unwrap(),
+            [Symptom::Known(Error::interrupted())]
+        );
     }
 }
 
@@ -191,8 +194,9 @@ fn a_rank_without_the_secret_gets_no_link() {
         let mut endpoints = endpoints.into_iter();
         move |rank| {
             let roster = Roster { rank, secret: [rank as u8; 32], ..roster.clone() };
-            let referee = Arc::new(Referee::default());
-            let transport = endpoints.next().unwrap().connect(&roster, referee, TIMEOUT, &|| false);
+            let supervisor = Arc::new(FakeSupervisor::default());
+            let transport =
+                endpoints.next().unwrap().connect(&roster, supervisor, TIMEOUT, &|| false);
             Member { rank, size: 2, transport: Arc::new(transport.unwrap()) }
         }
     });
@@ -206,10 +210,10 @@ fn set_up_names_a_rank_that_is_late_gone_or_of_another_version() {
         let mut endpoints = vec![endpoint(None), endpoint(None)];
         let mut roster = roster(&[0, 0], &endpoints);
         change(&mut roster, &mut endpoints);
-        let referee = Arc::new(Referee::default());
-        endpoints.remove(0).connect(&roster, referee, SHORT, &|| false).err().unwrap().message
+        let supervisor = Arc::new(FakeSupervisor::default());
+        endpoints.remove(0).connect(&roster, supervisor, SHORT, &|| false).err().unwrap().message
     };
     assert_eq!(refusal(|_, _| {}), "rank 1 did not share its memory in 100.0ms");
     assert_eq!(refusal(|_, all| all.truncate(1)), "rank 1 left while the group was being set up");
-    assert!(refusal(|roster, _| roster.cards[1][1] = b'9').starts_with("rank 1 runs rsccl 9."));
+    assert!(refusal(|roster, _| roster.peer_info[1][1] = b'9').starts_with("rank 1 runs rsccl 9."));
 }

@@ -2,5 +2,5 @@
 
 mod collectives;
 mod faults;
-mod rig;
+mod fixture;
 mod transfers;

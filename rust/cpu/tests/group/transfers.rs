@@ -1,4 +1,4 @@
-use crate::rig::*;
+use crate::fixture::*;
 use rsccl_core::{Done, Op};
 use std::time::Duration;
 

@@ -70,7 +70,7 @@ impl Rig {
         gpu.world().held.extend(held);
         let device = Device::new(0, gpu, gpu);
         let roster =
-            Roster { id: 1, secret: [0; 32], rank: 0, hosts: vec![0, 1, 2], cards: vec![] };
+            Roster { id: 1, secret: [0; 32], rank: 0, hosts: vec![0, 1, 2], peer_info: vec![] };
         let surroundings = Arc::<Surroundings>::default();
         let (store, journal) = (surroundings.clone(), surroundings.clone());
         let mut transport = Transport::new(&roster, Config::default(), store, journal);

@@ -23,7 +23,7 @@ fn time_out_without(world: &mut World, absent: &[Rank]) {
 #[test]
 fn thousands_hear_of_a_death_at_once_over_few_links() {
     let mut world = World::new(MANY);
-    assert!(world.nodes.iter().all(|node| node.watch.links().count() <= 22));
+    assert!(world.nodes.iter().all(|node| node.monitor.links().count() <= 22));
     world.kill(0);
     world.states[1] = State::Stopped;
     world.pass(200);

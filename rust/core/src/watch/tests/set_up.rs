@@ -10,14 +10,14 @@ struct Meeting {
 }
 
 impl Meeting {
-    /// Every rank but the `missing` knocks at its parent, if that has come.
+    /// Every rank but the `missing` asks to join its parent, if that has come.
     fn new(size: usize, missing: &[Rank]) -> Self {
         let come = (0..size).filter(|rank| !missing.contains(rank));
         let arrive =
             |rank| (rank, Rendezvous::new(naming(rank, size), vec![], rank as u128, [0; 32]));
         let mut meeting = Self { ranks: come.map(arrive).collect(), roll_calls: 0 };
         for it in meeting.ranks.values_mut() {
-            it.sought().into_iter().for_each(|parent| it.knock(parent));
+            it.sought().into_iter().for_each(|parent| it.request_join(parent));
         }
         meeting.settle();
         meeting
@@ -55,8 +55,8 @@ impl Meeting {
 #[test]
 fn thousands_meet_with_few_links_each() {
     for it in Meeting::new(2000, &[]).ranks.values() {
-        let assembly = it.outcome.as_ref().unwrap().as_ref().unwrap();
-        assert_eq!((assembly.id, assembly.cards.len()), (0, 2000));
+        let info = it.outcome.as_ref().unwrap().as_ref().unwrap();
+        assert_eq!((info.id, info.peers.len()), (0, 2000));
         assert!(it.neighbours().len() <= 11);
     }
 }
@@ -92,7 +92,7 @@ fn a_death_during_set_up_reaches_all_who_have_come() {
 #[test]
 fn a_rank_that_is_claimed_twice_is_reported() {
     let mut meeting = Meeting::new(3, &[2]);
-    meeting.rank(0).receive(1, Message::Knock { size: 3, nonce: 99 });
+    meeting.rank(0).receive(1, Message::JoinRequest { size: 3, nonce: 99 });
     meeting.settle();
     meeting.expect("group g: two processes joined as rank 1");
 }

@@ -16,7 +16,7 @@ pub enum State {
 }
 
 pub struct Node {
-    pub watch: Watch,
+    pub monitor: HealthMonitor,
     pub journal: SharedJournal,
     pub elsewhere: Option<Elsewhere>,
     pub failure: Option<Error>,
@@ -39,7 +39,7 @@ struct View<'a> {
     states: &'a [State],
 }
 
-impl Surroundings for View<'_> {
+impl Environment for View<'_> {
     fn time(&self) -> Duration {
         self.time
     }
@@ -68,7 +68,7 @@ impl Surroundings for View<'_> {
         false
     }
 
-    fn whereabouts(&self, rank: Rank) -> String {
+    fn location(&self, rank: Rank) -> String {
         format!("pid {rank}")
     }
 }
@@ -89,7 +89,7 @@ pub fn transfer(kind: Kind, peer: Rank, count: usize, tag: i32) -> Op {
 impl World {
     pub fn new(size: usize) -> Self {
         let node = |rank| Node {
-            watch: Watch::new(naming(rank, size), &[]),
+            monitor: HealthMonitor::new(naming(rank, size), &[]),
             journal: SharedJournal::new(Journal::new(rank, size)),
             elsewhere: None,
             failure: None,
@@ -123,17 +123,17 @@ impl World {
 
     pub fn time_out(&mut self, rank: Rank, device: DeviceKind, op: &Op) {
         let symptom = Symptom::stalled(device, Signature::of(op), TIMEOUT);
-        self.drive(rank, |watch, local| watch.diagnose(symptom, local));
+        self.drive(rank, |monitor, local| monitor.diagnose(symptom, local));
     }
 
     pub fn leave(&mut self, rank: Rank) {
-        self.drive(rank, |watch, local| watch.leave(local));
+        self.drive(rank, |monitor, local| monitor.leave(local));
         self.kill(rank);
     }
 
     pub fn kill(&mut self, rank: Rank) {
         self.states[rank] = State::Gone;
-        let links = self.nodes[rank].watch.links();
+        let links = self.nodes[rank].monitor.links();
         self.in_flight.extend(links.map(|peer| (rank, peer, Err(Loss::Closed))));
     }
 
@@ -157,7 +157,7 @@ impl World {
             for rank in (self.time.as_millis() as usize % period..self.nodes.len()).step_by(period)
             {
                 if matches!(self.states[rank], State::Running | State::CutOff) {
-                    self.drive(rank, |watch, local| watch.tick(local));
+                    self.drive(rank, |monitor, local| monitor.tick(local));
                 }
             }
         }
@@ -180,10 +180,10 @@ impl World {
         }
     }
 
-    fn drive(&mut self, rank: Rank, step: impl FnOnce(&mut Watch, &dyn Surroundings)) {
-        let Node { watch, journal, elsewhere, failure, warnings, sent } = &mut self.nodes[rank];
-        step(watch, &View { time: self.time, journal, elsewhere, states: &self.states });
-        for action in watch.actions() {
+    fn drive(&mut self, rank: Rank, step: impl FnOnce(&mut HealthMonitor, &dyn Environment)) {
+        let Node { monitor, journal, elsewhere, failure, warnings, sent } = &mut self.nodes[rank];
+        step(monitor, &View { time: self.time, journal, elsewhere, states: &self.states });
+        for action in monitor.actions() {
             match action {
                 Action::Send(to, message) => {
                     *sent += 1;

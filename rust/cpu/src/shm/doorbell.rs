@@ -27,25 +27,25 @@ impl BitOr for Topics {
 
 #[derive(Default)]
 #[repr(C)]
-pub struct Bell {
+pub struct Doorbell {
     rings: AtomicU32,
     wanted: AtomicU32,
 }
 
 /// The right to sleep, if a last look finds nothing to do.
 pub struct Listening<'a> {
-    bell: &'a Bell,
+    doorbell: &'a Doorbell,
     topics: Topics,
     rings: u32,
 }
 
-impl Bell {
+impl Doorbell {
     /// Whatever changes too late for the caller's next look will end its sleep.
     pub fn listen(&self, topics: Topics) -> Listening<'_> {
         let rings = self.rings.load(Acquire);
         self.wanted.fetch_or(topics.0.get(), Release);
         fence(SeqCst);
-        Listening { bell: self, topics, rings }
+        Listening { doorbell: self, topics, rings }
     }
 
     /// Announces a change that the caller has made or seen.
@@ -55,11 +55,11 @@ impl Bell {
     }
 
     #[inline]
-    pub fn ring_all<'a>(bells: impl IntoIterator<Item = &'a Self>, topics: Topics) {
+    pub fn ring_all<'a>(doorbells: impl IntoIterator<Item = &'a Self>, topics: Topics) {
         fence(SeqCst);
-        for bell in bells {
-            if bell.wanted.load(Relaxed) & topics.0.get() != 0 {
-                bell.wake(topics);
+        for doorbell in doorbells {
+            if doorbell.wanted.load(Relaxed) & topics.0.get() != 0 {
+                doorbell.wake(topics);
             }
         }
     }
@@ -75,6 +75,6 @@ impl Bell {
 
 impl Listening<'_> {
     pub fn sleep(self, limit: Duration) {
-        futex_wait(&self.bell.rings, self.rings, self.topics.0, limit);
+        futex_wait(&self.doorbell.rings, self.rings, self.topics.0, limit);
     }
 }

@@ -1,12 +1,13 @@
 //! One rank of one group, as the control thread runs it.
 
-use crate::card::{Contact, Peer, SeatId};
 use crate::clock;
+use crate::manager::{ConnectionManager, Event};
+use crate::peer_info::{Contact, MemberId, Peer};
 use crate::process::{Health, Process};
 use crate::record::Record;
-use crate::switchboard::{Event, Switchboard};
 use rsccl_core::watch::{
-    Action, Elsewhere, Loss, Naming, Now, Rendezvous, SharedJournal, Silence, Surroundings, Watch,
+    Action, Elsewhere, Environment, HealthMonitor, Loss, Naming, Now, Rendezvous, SharedJournal,
+    Silence,
 };
 use rsccl_core::{Error, ErrorKind, Rank};
 use rsccl_net::VERSION;
@@ -58,19 +59,19 @@ impl Joiner {
         }
     }
 
-    pub fn act(&mut self, seat: SeatId, board: &mut Switchboard) {
+    pub fn act(&mut self, member: MemberId, manager: &mut ConnectionManager) {
         for action in self.rendezvous.actions.drain(..) {
             if let Action::Send(peer, message) = action {
-                board.send((seat, peer), self.contacts.get(&peer), message);
+                manager.send((member, peer), self.contacts.get(&peer), message);
             }
         }
     }
 }
 
 pub struct Runner {
-    seat: SeatId,
+    member: MemberId,
     pub record: Arc<Record>,
-    watch: Watch,
+    monitor: HealthMonitor,
     peers: Vec<Peer>,
     /// The neighbours whose health this machine's kernel can tell.
     visible: Vec<Rank>,
@@ -78,32 +79,35 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn new(seat: SeatId, record: Arc<Record>, peers: Vec<Peer>, linked: &[Rank]) -> Self {
+    pub fn new(member: MemberId, record: Arc<Record>, peers: Vec<Peer>, linked: &[Rank]) -> Self {
         let (rank, size) = (record.naming.rank, peers.len());
-        let watch = Watch::new(record.naming.clone(), linked);
-        let behind = watch.links().map(|ahead| (2 * rank + size - ahead) % size);
-        let mut visible: Vec<_> = watch.links().chain(behind).collect();
+        let monitor = HealthMonitor::new(record.naming.clone(), linked);
+        let behind = monitor.links().map(|ahead| (2 * rank + size - ahead) % size);
+        let mut visible: Vec<_> = monitor.links().chain(behind).collect();
         visible.sort_unstable();
         visible.dedup();
         visible.retain(|&peer| peers[rank].process.can_see(&peers[peer].process));
-        Self { seat, record, watch, peers, visible, started: Instant::now() }
+        Self { member, record, monitor, peers, visible, started: Instant::now() }
     }
 
-    /// Gives the watch something to do, then does what it asks.
+    /// Gives the monitor something to do, then does what it asks.
     pub fn drive(
         &mut self,
-        board: &mut Switchboard,
+        manager: &mut ConnectionManager,
         notices: &mut Vec<Notice>,
-        step: impl FnOnce(&mut Watch, &dyn Surroundings),
+        step: impl FnOnce(&mut HealthMonitor, &dyn Environment),
     ) {
-        let Self { seat, record, watch, peers, visible, started } = self;
-        step(watch, &Local { seat: *seat, record, peers, visible, time: started.elapsed(), board });
-        for action in watch.actions() {
+        let Self { member, record, monitor, peers, visible, started } = self;
+        step(
+            monitor,
+            &Local { member: *member, record, peers, visible, time: started.elapsed(), manager },
+        );
+        for action in monitor.actions() {
             match action {
                 Action::Send(to, message) => {
-                    board.send((*seat, to), peers.get(to).map(|peer| &peer.contact), message);
+                    manager.send((*member, to), peers.get(to).map(|peer| &peer.contact), message);
                 }
-                Action::Close(peer) => board.release((*seat, peer)),
+                Action::Close(peer) => manager.release((*member, peer)),
                 Action::Warn(text) => notices.push(Notice::Warning(text)),
                 Action::Explain(text) => *record.finding.lock() = Some((text, Instant::now())),
                 Action::Fail(error) => notices.push(Notice::Failure(record.clone(), error)),
@@ -115,13 +119,13 @@ impl Runner {
         &mut self,
         peer: Rank,
         event: Event,
-        board: &mut Switchboard,
+        manager: &mut ConnectionManager,
         notices: &mut Vec<Notice>,
     ) {
         if peer < self.peers.len() {
-            self.drive(board, notices, |watch, local| match event {
-                Event::Received(message) => watch.receive(peer, message, local),
-                Event::Lost(loss) => watch.lost(peer, loss, local),
+            self.drive(manager, notices, |monitor, local| match event {
+                Event::Received(message) => monitor.receive(peer, message, local),
+                Event::Lost(loss) => monitor.lost(peer, loss, local),
                 Event::Incompatible(_) => {}
             });
         }
@@ -129,22 +133,22 @@ impl Runner {
 
     /// The linked ranks whose processes are dying, though their sockets are still open.
     pub fn dying(&self, mut is_dead: impl FnMut(Process) -> bool) -> Vec<(Rank, Event)> {
-        let visible = self.watch.links().filter(|peer| self.visible.contains(peer));
+        let visible = self.monitor.links().filter(|peer| self.visible.contains(peer));
         let dying = visible.filter(|&peer| is_dead(self.peers[peer].process));
         dying.map(|peer| (peer, Event::Lost(Loss::Closed))).collect()
     }
 }
 
 struct Local<'a> {
-    seat: SeatId,
+    member: MemberId,
     record: &'a Arc<Record>,
     peers: &'a [Peer],
     visible: &'a [Rank],
     time: Duration,
-    board: &'a Switchboard,
+    manager: &'a ConnectionManager,
 }
 
-impl Surroundings for Local<'_> {
+impl Environment for Local<'_> {
     fn time(&self) -> Duration {
         self.time
     }
@@ -164,7 +168,7 @@ impl Surroundings for Local<'_> {
     fn probe(&self, rank: Rank) -> Silence {
         let health = self.visible.contains(&rank).then(|| self.peers[rank].process.health());
         let is_acknowledged =
-            self.board.connection((self.seat, rank)).is_some_and(|it| it.is_acknowledged());
+            self.manager.connection((self.member, rank)).is_some_and(|it| it.is_acknowledged());
         match health {
             Some(Health::Stopped) => Silence::Stopped,
             _ if !is_acknowledged => Silence::Unreachable,
@@ -178,10 +182,10 @@ impl Surroundings for Local<'_> {
     }
 
     fn is_congested(&self, rank: Rank) -> bool {
-        self.board.connection((self.seat, rank)).is_some_and(|it| it.backlog() > CONGESTED)
+        self.manager.connection((self.member, rank)).is_some_and(|it| it.backlog() > CONGESTED)
     }
 
-    fn whereabouts(&self, rank: Rank) -> String {
+    fn location(&self, rank: Rank) -> String {
         let place = |peer: &Peer| format!("pid {} on {}", peer.process.pid, peer.host_name);
         self.peers.get(rank).map_or_else(|| "not in this group".into(), place)
     }

@@ -1,7 +1,7 @@
 //! How a driver passes the time until there is something to do.
 
 use super::{Effort, Turn};
-use crate::shm::{Bell, Topics};
+use crate::shm::{Doorbell, Topics};
 use std::cell::Cell;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,30 +21,30 @@ const CAUTION: u32 = 50;
 
 /// Who else wants this thread's core, to judge by its last yield.
 #[derive(Clone, Copy)]
-enum Company {
+enum Contention {
     /// Spinning costs nobody anything.
-    Nobody,
+    Free,
     /// Threads that soon give the core back, such as more ranks than cores. Spinning delays them.
     Brief,
     /// Threads that keep the core. A sleeper gets it back when woken; a yielder does not.
-    Greedy { until: Instant },
+    Heavy { until: Instant },
 }
 
 thread_local! {
-    static COMPANY: Cell<Company> = const { Cell::new(Company::Nobody) };
+    static CONTENTION: Cell<Contention> = const { Cell::new(Contention::Free) };
 }
 
 /// Whether this process has been in a group with more ranks on this machine than it has cores.
-static OUTNUMBERED: AtomicBool = AtomicBool::new(false);
+static OVERSUBSCRIBED: AtomicBool = AtomicBool::new(false);
 
 /// Where ranks outnumber cores, the one that is awaited is probably not running.
 pub fn note_local_ranks(ranks: usize) {
     if rustix::thread::sched_getaffinity(None).is_ok_and(|cores| ranks > cores.count() as usize) {
-        OUTNUMBERED.store(true, Relaxed);
+        OVERSUBSCRIBED.store(true, Relaxed);
     }
 }
 
-pub struct Patience {
+pub struct Backoff {
     spins: u32,
     idle_since: Option<Instant>,
     /// How long to spin, and how long to stay awake in all, with nothing to do.
@@ -53,7 +53,7 @@ pub struct Patience {
     asleep: bool,
 }
 
-impl Patience {
+impl Backoff {
     /// For a thread that has nothing else to do. Waking costs more than most waits last, and
     /// a peer's one write to a socket can take hundreds of microseconds.
     pub const fn of_caller() -> Self {
@@ -82,14 +82,14 @@ impl Patience {
     #[inline]
     pub fn drive(
         &mut self,
-        bell: &Bell,
+        doorbell: &Doorbell,
         limit: Duration,
         topics: impl Fn() -> Topics,
         mut poll: impl FnMut(Effort) -> Turn,
     ) -> bool {
         let mut start = None;
         loop {
-            let mut turn = poll(Effort::Glance);
+            let mut turn = poll(Effort::Quick);
             match turn {
                 Turn::Finished => return true,
                 Turn::Blocked if self.spins_blindly() => continue,
@@ -98,7 +98,7 @@ impl Patience {
             let now = Instant::now();
             let left = limit.saturating_sub(now - *start.get_or_insert(now));
             if left.is_zero() || (turn == Turn::Blocked && !self.stays_awake(now)) {
-                let listening = bell.listen(topics());
+                let listening = doorbell.listen(topics());
                 turn = turn.max(poll(Effort::BeforeSleep));
                 if turn == Turn::Blocked && !left.is_zero() {
                     listening.sleep(left.min(SLICE));
@@ -115,7 +115,7 @@ impl Patience {
 
     #[inline]
     fn spins_blindly(&mut self) -> bool {
-        let spins = self.spins < BLIND_SPINS && !matches!(COMPANY.get(), Company::Brief);
+        let spins = self.spins < BLIND_SPINS && !matches!(CONTENTION.get(), Contention::Brief);
         if spins {
             self.spins += 1;
             std::hint::spin_loop();
@@ -126,23 +126,23 @@ impl Patience {
     /// Lets a moment pass, unless it is time to sleep.
     fn stays_awake(&mut self, now: Instant) -> bool {
         let idle = now - *self.idle_since.get_or_insert(now);
-        let company = COMPANY.get();
+        let contention = CONTENTION.get();
         // On a contested core, the peer itself may be among those who are waiting for it.
-        let spin = match (company, OUTNUMBERED.load(Relaxed)) {
-            (Company::Nobody, false) => self.spin,
-            (Company::Nobody, true) | (Company::Greedy { .. }, false) => SHORT_SPIN,
+        let spin = match (contention, OVERSUBSCRIBED.load(Relaxed)) {
+            (Contention::Free, false) => self.spin,
+            (Contention::Free, true) | (Contention::Heavy { .. }, false) => SHORT_SPIN,
             _ => Duration::ZERO,
         };
-        match company {
+        match contention {
             _ if self.asleep || idle >= self.awake => self.asleep = true,
             _ if idle < spin => std::hint::spin_loop(),
-            Company::Greedy { until } if now < until => self.asleep = true,
+            Contention::Heavy { until } if now < until => self.asleep = true,
             _ => {
                 std::thread::yield_now();
-                COMPANY.set(match now.elapsed() {
-                    away if away < LONE_YIELD => Company::Nobody,
-                    away if away < COSTLY_YIELD => Company::Brief,
-                    away => Company::Greedy { until: now + away.min(SLICE) * CAUTION },
+                CONTENTION.set(match now.elapsed() {
+                    away if away < LONE_YIELD => Contention::Free,
+                    away if away < COSTLY_YIELD => Contention::Brief,
+                    away => Contention::Heavy { until: now + away.min(SLICE) * CAUTION },
                 });
             }
         }

@@ -1,4 +1,4 @@
-//! One rank's watch over one running group.
+//! One rank's health monitor for one running group.
 
 mod asking;
 mod presence;
@@ -7,30 +7,31 @@ use super::audit::Audit;
 use super::blame::Question;
 use super::departures::Departures;
 use super::inquiry::{Inquiry, Role};
-use super::message::Farewell;
+use super::message::Departure;
 use super::overlay::Overlay;
 use super::{
-    Action, Activity, Call, Check, Elsewhere, Loss, Message, Naming, Now, Round, SharedJournal,
-    Silence,
+    Action, Activity, Check, Elsewhere, Loss, Message, Naming, Now, NumberedCall, Round,
+    SharedJournal, Silence,
 };
 use crate::{Error, ErrorKind, Rank, Symptom};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// How often [`Watch::tick`] must run.
+/// How often [`HealthMonitor::tick`] must run.
 pub const TICK: Duration = Duration::from_millis(50);
 /// How long the explanation of a wait may be given again.
 pub const FINDING_LASTS: Duration = Duration::from_secs(1);
 const REDIAL_DELAY: Duration = Duration::from_secs(1);
 
-/// What a [`Watch`] can find out in its own process.
-pub trait Surroundings {
-    /// Since any fixed moment. It stands still during one call into the watch.
+/// What a [`HealthMonitor`] can find out in its own process.
+pub trait Environment {
+    /// Since any fixed moment. It stands still during one call into the monitor.
     fn time(&self) -> Duration;
     fn now(&self) -> Now;
     fn journal(&self) -> &SharedJournal;
-    /// If the process waits in another group, this also gets that group to [`Watch::explain`] it.
+    /// If the process waits in another group, this also gets that group to
+    /// [`HealthMonitor::explain`] it.
     fn elsewhere(&self) -> Option<Elsewhere>;
     /// Why a neighbour has not answered.
     fn probe(&self, rank: Rank) -> Silence;
@@ -39,40 +40,40 @@ pub trait Surroundings {
     /// Whether the link is too far behind to take more.
     fn is_congested(&self, rank: Rank) -> bool;
     /// A phrase that helps to find the rank's process.
-    fn whereabouts(&self, rank: Rank) -> String;
+    fn location(&self, rank: Rank) -> String;
 }
 
-pub struct Watch {
+pub struct HealthMonitor {
     naming: Arc<Naming>,
     overlay: Overlay,
     repair_at: Option<Duration>,
-    /// The first rank whose link ended without a farewell, and any that followed.
-    casualties: Vec<(Rank, Loss, Duration)>,
+    /// The first rank whose link ended without a departure notice, and any that followed.
+    lost_peers: Vec<(Rank, Loss, Duration)>,
     departures: Departures,
-    untold: Vec<Farewell>,
+    untold: Vec<Departure>,
     told_this_tick: bool,
     audit: Audit,
     checks: Vec<Check>,
     audited_at: Duration,
-    published: Option<Call>,
-    neighbours_last: BTreeMap<Rank, Call>,
+    published: Option<NumberedCall>,
+    neighbours_last: BTreeMap<Rank, NumberedCall>,
     inquiry: Option<Inquiry>,
     latest_round: Option<Round>,
     /// This rank's own failure, while its cause is sought.
-    complaint: Option<Question>,
+    own_failure: Option<Question>,
     finding: Option<(String, Duration)>,
-    warned_of: Option<Call>,
+    warned_of: Option<NumberedCall>,
     /// As the other ranks are told.
     failure: Option<Error>,
 }
 
-impl Watch {
+impl HealthMonitor {
     /// Starts from the links that the rendezvous made.
     pub fn new(naming: Arc<Naming>, linked: &[Rank]) -> Self {
-        let mut watch = Self {
+        let mut monitor = Self {
             overlay: Overlay::new(naming.rank, naming.size(), linked),
             repair_at: None,
-            casualties: Vec::new(),
+            lost_peers: Vec::new(),
             departures: Departures::default(),
             untold: Vec::new(),
             told_this_tick: false,
@@ -83,14 +84,14 @@ impl Watch {
             neighbours_last: BTreeMap::new(),
             inquiry: None,
             latest_round: None,
-            complaint: None,
+            own_failure: None,
             finding: None,
             warned_of: None,
             failure: None,
             naming,
         };
-        watch.repair();
-        watch
+        monitor.repair();
+        monitor
     }
 
     pub fn actions(&mut self) -> Vec<Action> {
@@ -101,26 +102,26 @@ impl Watch {
         self.overlay.links()
     }
 
-    pub fn receive(&mut self, from: Rank, message: Message, local: &dyn Surroundings) {
+    pub fn receive(&mut self, from: Rank, message: Message, local: &dyn Environment) {
         if let Some(inquiry) = &mut self.inquiry {
             inquiry.heard(from);
         }
-        if let Message::Farewell(farewell) = message {
+        if let Message::Departure(departure) = message {
             self.overlay.close(from);
-            return self.note_departures(vec![farewell], local);
+            return self.note_departures(vec![departure], local);
         }
         self.open(from, true);
         match message {
-            Message::Departed(farewells) => self.note_departures(farewells, local),
+            Message::Departed(notices) => self.note_departures(notices, local),
             _ if self.failure.is_some() => {}
             Message::Failed(error) => self.fail(error),
             Message::Progress(call) => drop(self.neighbours_last.insert(from, call)),
-            Message::Calls(channel, tape) => self.audit.receive(from, channel, tape),
+            Message::Calls(channel, log) => self.audit.receive(from, channel, log),
             Message::Inquire(round) if Some(round) > self.latest_round => {
                 self.join_inquiry(round, Role::Relay { toward_origin: from }, local);
                 self.inquiry.iter_mut().for_each(|inquiry| inquiry.heard(from));
             }
-            Message::Answer(round, ..) | Message::Witness(round, _) => {
+            Message::Answer(round, ..) | Message::Silent(round, _) => {
                 if let Some(inquiry) = self.inquiry.as_mut().filter(|it| it.round == round) {
                     inquiry.pass_on(message, &mut self.overlay);
                     self.conclude_if_complete(local);
@@ -131,7 +132,7 @@ impl Watch {
         }
     }
 
-    pub fn lost(&mut self, peer: Rank, loss: Loss, local: &dyn Surroundings) {
+    pub fn lost(&mut self, peer: Rank, loss: Loss, local: &dyn Environment) {
         let was_heard = self.overlay.close(peer);
         let mut delay = Duration::ZERO;
         if let Loss::Broken(_) = loss {
@@ -141,7 +142,7 @@ impl Watch {
             self.overlay.mark_gone(peer);
         }
         if was_heard && loss != Loss::Absent && self.departures.get(peer).is_none() {
-            self.note_casualty(peer, loss, local);
+            self.note_lost_peer(peer, loss, local);
         } else if delay.is_zero() && self.repair_at.is_none() {
             self.repair();
         } else {
@@ -150,7 +151,7 @@ impl Watch {
     }
 
     /// Takes a transport's failure. An [`Action::Fail`] follows within about a second.
-    pub fn diagnose(&mut self, symptom: Symptom, local: &dyn Surroundings) {
+    pub fn diagnose(&mut self, symptom: Symptom, local: &dyn Environment) {
         let question = match symptom {
             Symptom::Known(error) => {
                 return self.fail_with(self.naming.own(&error), self.naming.for_peers(&error));
@@ -162,12 +163,12 @@ impl Watch {
                 Question::TimedOut { device, signature, call, after, waiting_for }
             }
         };
-        self.complaint.get_or_insert(question);
+        self.own_failure.get_or_insert(question);
         self.tick(local);
     }
 
     /// Finds out why this rank is waiting, unless that is known. An [`Action::Explain`] follows.
-    pub fn explain(&mut self, local: &dyn Surroundings) {
+    pub fn explain(&mut self, local: &dyn Environment) {
         if self.failure.is_none()
             && self.inquiry.is_none()
             && self.fresh_finding(local.time()).is_none()
@@ -177,7 +178,7 @@ impl Watch {
         }
     }
 
-    pub fn tick(&mut self, local: &dyn Surroundings) {
+    pub fn tick(&mut self, local: &dyn Environment) {
         let time = local.time();
         if self.repair_at.take_if(|at| *at <= time).is_some() {
             self.repair();
@@ -194,7 +195,7 @@ impl Watch {
         let fault = self
             .run_audit(time >= self.audited_at + period, time.saturating_sub(4 * TICK), local)
             .or_else(|| self.death(local))
-            .or_else(|| self.desertion(&activity, local));
+            .or_else(|| self.blocked_by_departure(&activity, local));
         if let Some(error) = fault {
             return self.fail(error);
         }
@@ -204,14 +205,14 @@ impl Watch {
     }
 
     /// The last call. It may still find a mismatch.
-    pub fn leave(&mut self, local: &dyn Surroundings) {
+    pub fn leave(&mut self, local: &dyn Environment) {
         local.journal().lock().swap_checks(&mut self.checks);
         if self.failure.is_none()
             && let Some(error) = self.run_audit(true, local.time(), local)
         {
             self.fail(error);
         }
-        if self.complaint.is_some() {
+        if self.own_failure.is_some() {
             // Somebody waits for a diagnosis that would now never come.
             self.conclude(true, local);
             self.fail(self.naming.for_peers(&Error::new(ErrorKind::Aborted, "")));
@@ -224,8 +225,8 @@ impl Watch {
             _ => None,
         };
         let (rank, summary) = (self.naming.rank, self.audit.summary);
-        let farewell = Farewell { rank, activity, transfers, summary, reason };
-        self.overlay.flood(&Message::Farewell(farewell));
+        let departure = Departure { rank, activity, transfers, summary, reason };
+        self.overlay.flood(&Message::Departure(departure));
     }
 
     /// Departures count once heard of by `settled`: their neighbours can give a better account.
@@ -233,15 +234,15 @@ impl Watch {
         &mut self,
         send: bool,
         settled: Duration,
-        local: &dyn Surroundings,
+        local: &dyn Environment,
     ) -> Option<Error> {
         self.audit.record(&self.checks);
         if send {
             self.audited_at = local.time();
             let ready = |peer| !self.overlay.is_gone(peer) && !local.is_congested(peer);
-            for (peer, channel, tape) in self.audit.outgoing(ready) {
+            for (peer, channel, log) in self.audit.outgoing(ready) {
                 self.open(peer, false);
-                self.overlay.send(peer, Message::Calls(channel, tape));
+                self.overlay.send(peer, Message::Calls(channel, log));
             }
         }
         self.audit.compare(&self.naming).or_else(|| {
@@ -271,6 +272,6 @@ impl Watch {
     }
 }
 
-fn activity(local: &dyn Surroundings) -> Activity {
+fn activity(local: &dyn Environment) -> Activity {
     local.journal().lock().activity(local.now())
 }

@@ -1,25 +1,28 @@
 //! One collective in progress, and the two ways in which it waits: rounds and messages.
 
-use super::{Envelope, Fabric, Layout, Note, Reduction, Schedule, Span, Stamp, Step, Topology};
+use super::{
+    Envelope, Fabric, Layout, PackedSignature, Reduction, RoundHeader, Schedule, Span, Step,
+    Topology,
+};
 use crate::{Factor, Op, Rank, Signature};
 use std::future::poll_fn;
 
-pub(super) struct Call<'a, F> {
+pub(super) struct Collective<'a, F> {
     pub fabric: &'a mut F,
     pub topology: &'a Topology,
     pub layout: &'a Layout,
     pub reduction: Reduction,
-    /// The [`Note::word`] of each member in the last round.
+    /// The [`RoundHeader::word`] of each member in the last round.
     pub words: &'a mut [u64],
-    /// This rank's index in its island.
+    /// This rank's index in its domain.
     pub me: usize,
     pub members: usize,
     factor: f64,
-    stamp: Stamp,
+    signature: PackedSignature,
     round: &'a mut u64,
 }
 
-impl<'a, F: Fabric> Call<'a, F> {
+impl<'a, F: Fabric> Collective<'a, F> {
     #[inline]
     pub fn new(schedule: &'a mut Schedule<F>, op: &Op) -> Self {
         let Schedule { fabric, topology, layout, round, words } = schedule;
@@ -30,7 +33,7 @@ impl<'a, F: Fabric> Call<'a, F> {
             reduction: Reduction { dtype: op.dtype, op: op.reduce, ranks: topology.size() },
             me: topology.member(),
             members: words.len(),
-            stamp: Stamp::of(&Signature::of(op)),
+            signature: PackedSignature::of(&Signature::of(op)),
             fabric,
             topology,
             layout,
@@ -52,10 +55,11 @@ impl<'a, F: Fabric> Call<'a, F> {
         *self.round + 1
     }
 
-    /// The tray that holds what `peer` left in the last round, and takes what it gets in this one.
+    /// The staging slot that holds what `peer` left in the last round, and takes what it gets in
+    /// this one.
     #[inline]
-    pub fn tray(&self, peer: usize) -> usize {
-        self.layout.tray(self.me, peer, self.round())
+    pub fn slot(&self, peer: usize) -> usize {
+        self.layout.slot(self.me, peer, self.round())
     }
 
     #[inline]
@@ -76,7 +80,7 @@ impl<'a, F: Fabric> Call<'a, F> {
     pub fn publish(&mut self, word: u64) {
         self.words[self.me] = word;
         if self.members > 1 {
-            self.fabric.publish(self.round(), Note { stamp: self.stamp, word });
+            self.fabric.publish(self.round(), RoundHeader { signature: self.signature, word });
         }
     }
 
@@ -88,10 +92,10 @@ impl<'a, F: Fabric> Call<'a, F> {
             std::task::ready!(self.fabric.poll_round(round))?;
             *self.round = round;
             for peer in self.peers() {
-                let Note { stamp, word } = self.fabric.note(peer, round);
+                let RoundHeader { signature, word } = self.fabric.header(peer, round);
                 self.words[peer] = word;
-                if stamp != self.stamp {
-                    self.check_neighbour(peer, 0, Envelope { stamp, bytes: 0 })?;
+                if signature != self.signature {
+                    self.check_neighbour(peer, 0, Envelope { signature, bytes: 0 })?;
                 }
             }
             Ok(()).into()
@@ -111,7 +115,7 @@ impl<'a, F: Fabric> Call<'a, F> {
     }
 
     pub fn envelope(&self, bytes: usize) -> Envelope {
-        Envelope { stamp: self.stamp, bytes: bytes as u64 }
+        Envelope { signature: self.signature, bytes: bytes as u64 }
     }
 
     pub fn send(&mut self, peer: Rank, span: Span) {
@@ -128,7 +132,7 @@ impl<'a, F: Fabric> Call<'a, F> {
 
     /// Finishes once every rank of the group is known to be in this call.
     pub async fn agree(&mut self) -> Step {
-        if self.topology.islands() == 1 {
+        if self.topology.domains() == 1 {
             self.meet().await
         } else {
             self.all_reduce_across(Span::EMPTY, Span::EMPTY).await

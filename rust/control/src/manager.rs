@@ -1,7 +1,7 @@
 //! Carries every group's links over as few connections as there are neighbouring processes.
 
-use crate::card::{Contact, SeatId};
 use crate::connection::{Connection, Frame, Link};
+use crate::peer_info::{Contact, MemberId};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use rsccl_core::watch::{Loss, Message};
@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 pub const WAKER: Token = Token(0);
 const LISTENER: Token = Token(1);
 /// How long a connection may stay unproved, or stay open without links.
-const PATIENCE: Duration = Duration::from_secs(10);
+const IDLE_LIMIT: Duration = Duration::from_secs(10);
 /// Strays must not use up the process's descriptors.
 const MOST_UNPROVED: usize = 256;
 
@@ -28,23 +28,23 @@ pub enum Event {
 }
 
 struct Route {
-    peer_seat: SeatId,
+    peer_id: MemberId,
     /// The first carries all that is sent. There are two if both ends dialed at once.
     connections: Vec<Token>,
 }
 
-struct Seat {
+struct LocalMember {
     rank: Rank,
-    /// Every rank's seat, once the group has formed.
-    fellows: Option<Vec<SeatId>>,
+    /// Every rank's id, once the group has formed.
+    roster: Option<Vec<MemberId>>,
 }
 
-pub struct Switchboard {
+pub struct ConnectionManager {
     registry: Registry,
     listener: Listener,
     node: u128,
     key: Secret,
-    seats: HashMap<SeatId, Seat>,
+    members: HashMap<MemberId, LocalMember>,
     routes: BTreeMap<Link, Route>,
     connections: HashMap<Token, Connection>,
     dialed: HashMap<u128, Token>,
@@ -54,7 +54,7 @@ pub struct Switchboard {
     pub events: VecDeque<(Link, Event)>,
 }
 
-impl Switchboard {
+impl ConnectionManager {
     pub fn new(registry: Registry) -> Result<Self> {
         let listener = Listener::bind()?;
         registry
@@ -65,7 +65,7 @@ impl Switchboard {
             listener,
             node: u128::from_le_bytes(random()),
             key: random(),
-            seats: HashMap::new(),
+            members: HashMap::new(),
             routes: BTreeMap::new(),
             connections: HashMap::new(),
             dialed: HashMap::new(),
@@ -75,39 +75,40 @@ impl Switchboard {
         })
     }
 
-    pub fn add_seat(&mut self, rank: Rank) -> Contact {
-        let seat = u64::from_le_bytes(random());
-        self.seats.insert(seat, Seat { rank, fellows: None });
-        Contact { endpoint: self.listener.endpoint(), node: self.node, key: self.key, seat }
+    pub fn add_member(&mut self, rank: Rank) -> Contact {
+        let member = u64::from_le_bytes(random());
+        self.members.insert(member, LocalMember { rank, roster: None });
+        Contact { endpoint: self.listener.endpoint(), node: self.node, key: self.key, member }
     }
 
-    /// From now on the seat is absent to all but `fellows`. Ranks that are forming a later group under
-    /// the same name may still find it in the store.
-    pub fn seal(&mut self, seat: SeatId, fellows: Vec<SeatId>) {
-        for (rank, &fellow) in fellows.iter().enumerate() {
-            self.release_unless((seat, rank), fellow);
+    /// From now on the member is absent to all but `roster`. Ranks that are forming a later group
+    /// under the same name may still find it in the store.
+    pub fn seal(&mut self, member: MemberId, roster: Vec<MemberId>) {
+        for (rank, &peer) in roster.iter().enumerate() {
+            self.release_unless((member, rank), peer);
         }
-        self.seats.entry(seat).and_modify(|seat| seat.fellows = Some(fellows));
+        self.members.entry(member).and_modify(|member| member.roster = Some(roster));
     }
 
-    pub fn remove_seat(&mut self, seat: SeatId) {
-        self.seats.remove(&seat);
-        let links = self.routes.range((seat, 0)..=(seat, Rank::MAX)).map(|(link, _)| *link);
+    pub fn remove_member(&mut self, member: MemberId) {
+        self.members.remove(&member);
+        let links = self.routes.range((member, 0)..=(member, Rank::MAX)).map(|(link, _)| *link);
         links.collect::<Vec<_>>().into_iter().for_each(|link| self.release(link));
     }
 
-    /// Opens the link to `contact` if need be. Nothing is written before [`Switchboard::flush`].
+    /// Opens the link to `contact` if need be. Nothing is written before
+    /// [`ConnectionManager::flush`].
     pub fn send(&mut self, link: Link, contact: Option<&Contact>, message: Message) {
         if let (false, Some(contact)) = (self.routes.contains_key(&link), contact) {
             match self.dial(link, contact) {
-                Ok(token) => self.bind(link, contact.seat, token),
+                Ok(token) => self.bind(link, contact.member, token),
                 Err(error) => self.events.push_back((link, Event::Lost(loss(&error, false)))),
             }
         }
-        if let (Some(route), Some(&Seat { rank, .. })) =
-            (self.routes.get(&link), self.seats.get(&link.0))
+        if let (Some(route), Some(&LocalMember { rank, .. })) =
+            (self.routes.get(&link), self.members.get(&link.0))
         {
-            let frame = Frame { to: route.peer_seat, from: link.0, rank, message: Some(message) };
+            let frame = Frame { to: route.peer_id, from: link.0, rank, message: Some(message) };
             self.queue(route.connections[0], &frame);
         }
     }
@@ -122,9 +123,9 @@ impl Switchboard {
         }
     }
 
-    /// Releases the link if it leads to a seat other than `peer_seat`.
-    pub fn release_unless(&mut self, link: Link, peer_seat: SeatId) {
-        if self.routes.get(&link).is_some_and(|route| route.peer_seat != peer_seat) {
+    /// Releases the link if it leads to a member other than `peer_id`.
+    pub fn release_unless(&mut self, link: Link, peer_id: MemberId) {
+        if self.routes.get(&link).is_some_and(|route| route.peer_id != peer_id) {
             self.release(link);
         }
     }
@@ -169,7 +170,7 @@ impl Switchboard {
         let Some(connection) = self.connections.get_mut(&token) else { return };
         let (mut frames, claimed) = (Vec::new(), Cell::new(None));
         let secret_for = |claim: &Claim| {
-            claimed.set(Some((claim.to as SeatId, claim.from)));
+            claimed.set(Some((claim.to as MemberId, claim.from)));
             (claim.group == self.node).then_some(self.key)
         };
         let result = connection.read(secret_for, &mut frames);
@@ -185,7 +186,7 @@ impl Switchboard {
     pub fn sweep(&mut self) {
         let expired = |it: &Connection| {
             let unused = it.links.is_empty() && (it.dialed.is_some() || !it.is_proved());
-            unused && it.since.elapsed() > PATIENCE
+            unused && it.since.elapsed() > IDLE_LIMIT
         };
         let tokens = self.connections.iter().filter(|(_, it)| expired(it)).map(|(token, _)| *token);
         for token in tokens.collect::<Vec<_>>() {
@@ -209,12 +210,12 @@ impl Switchboard {
         }
     }
 
-    fn dial(&mut self, (seat, _): Link, contact: &Contact) -> io::Result<Token> {
+    fn dial(&mut self, (member, _): Link, contact: &Contact) -> io::Result<Token> {
         if let Some(&token) = self.dialed.get(&contact.node) {
             return Ok(token);
         }
-        let from = self.seats.get(&seat).map_or(0, |seat| seat.rank);
-        let claim = Claim { group: contact.node, from, to: contact.seat as Rank };
+        let from = self.members.get(&member).map_or(0, |member| member.rank);
+        let claim = Claim { group: contact.node, from, to: contact.member as Rank };
         let handshake = Handshake::dial(claim, &contact.key);
         let token = self.adopt(connect(&contact.endpoint)?, handshake, Some(contact.node))?;
         self.dialed.insert(contact.node, token);
@@ -234,11 +235,11 @@ impl Switchboard {
         Ok(self.last_token)
     }
 
-    fn bind(&mut self, link: Link, peer_seat: SeatId, token: Token) {
-        self.release_unless(link, peer_seat);
+    fn bind(&mut self, link: Link, peer_id: MemberId, token: Token) {
+        self.release_unless(link, peer_id);
         if self.connections.get_mut(&token).is_some_and(|it| it.links.insert(link)) {
             let route =
-                self.routes.entry(link).or_insert(Route { peer_seat, connections: Vec::new() });
+                self.routes.entry(link).or_insert(Route { peer_id, connections: Vec::new() });
             route.connections.push(token);
         }
     }
@@ -251,17 +252,18 @@ impl Switchboard {
     }
 
     fn dispatch(&mut self, token: Token, Frame { to, from, rank, message }: Frame) {
-        let admits =
-            |seat: &Seat| seat.fellows.as_ref().is_none_or(|it| it.get(rank) == Some(&from));
+        let admits = |member: &LocalMember| {
+            member.roster.as_ref().is_none_or(|it| it.get(rank) == Some(&from))
+        };
         match message {
-            Some(message) if self.seats.get(&to).is_some_and(admits) => {
+            Some(message) if self.members.get(&to).is_some_and(admits) => {
                 self.bind((to, rank), from, token);
                 self.events.push_back(((to, rank), Event::Received(message)));
             }
             Some(_) => self.queue(token, &Frame { to: from, from: to, rank: 0, message: None }),
             None => {
                 let mut routes = self.routes.range((to, 0)..=(to, Rank::MAX));
-                if let Some((&link, _)) = routes.find(|(_, route)| route.peer_seat == from) {
+                if let Some((&link, _)) = routes.find(|(_, route)| route.peer_id == from) {
                     self.release(link);
                     self.events.push_back((link, Event::Lost(Loss::Absent)));
                 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Each rank's host: one island, two and three lone ranks, and uneven islands.
+/// Each rank's host: one domain, two and three lone ranks, and uneven domains.
 pub const LAYOUTS: &[&[u32]] =
     &[&[0], &[0, 0], &[0, 0, 0], &[0, 1], &[0, 1, 2], &[0, 0, 1, 1], &[0, 1, 0, 2, 0]];
 /// Over shared memory and over TCP.
@@ -16,13 +16,13 @@ pub const PAIRS: &[&[u32]] = &[&[0, 0], &[0, 1]];
 
 /// Stands in for the control plane: it aborts every rank with the first failure.
 #[derive(Default)]
-pub struct Referee {
+pub struct FakeSupervisor {
     transports: OnceLock<Vec<Weak<Transport>>>,
     verdict: OnceLock<Error>,
     pub symptoms: Mutex<Vec<Symptom>>,
 }
 
-impl Supervisor for Referee {
+impl Supervisor for FakeSupervisor {
     fn diagnose(&self, symptom: Symptom) -> Error {
         self.symptoms.lock().unwrap().push(symptom.clone());
         let verdict = self.verdict.get_or_init(|| symptom.into_error());
@@ -34,7 +34,7 @@ impl Supervisor for Referee {
 
 pub struct Group {
     pub members: Vec<Member>,
-    pub referee: Arc<Referee>,
+    pub supervisor: Arc<FakeSupervisor>,
 }
 
 pub struct Member {
@@ -49,7 +49,7 @@ pub fn roster(hosts: &[u32], endpoints: &[Endpoint]) -> Roster {
         secret: rsccl_net::random(),
         rank: 0,
         hosts: hosts.to_vec(),
-        cards: endpoints.iter().map(Endpoint::card).collect(),
+        peer_info: endpoints.iter().map(Endpoint::peer_info).collect(),
     }
 }
 
@@ -64,19 +64,19 @@ impl Group {
     }
 
     pub fn of(hosts: &[u32], endpoints: Vec<Endpoint>) -> Self {
-        let (roster, referee) = (roster(hosts, &endpoints), Arc::new(Referee::default()));
+        let (roster, supervisor) = (roster(hosts, &endpoints), Arc::new(FakeSupervisor::default()));
         let join = |(rank, endpoint): (Rank, Endpoint)| {
-            let (roster, referee) = (Roster { rank, ..roster.clone() }, referee.clone());
+            let (roster, supervisor) = (Roster { rank, ..roster.clone() }, supervisor.clone());
             thread::spawn(move || {
-                let transport = endpoint.connect(&roster, referee, TIMEOUT, &|| false).unwrap();
+                let transport = endpoint.connect(&roster, supervisor, TIMEOUT, &|| false).unwrap();
                 Member { rank, size: roster.size(), transport: Arc::new(transport) }
             })
         };
         let joining: Vec<_> = endpoints.into_iter().enumerate().map(join).collect();
         let members: Vec<_> = joining.into_iter().map(|rank| rank.join().unwrap()).collect();
         let transports = members.iter().map(|member| Arc::downgrade(&member.transport));
-        referee.transports.get_or_init(|| transports.collect());
-        Self { members, referee }
+        supervisor.transports.get_or_init(|| transports.collect());
+        Self { members, supervisor }
     }
 
     pub fn each<R: Send>(&self, body: impl Fn(&Member) -> R + Sync) -> Vec<R> {

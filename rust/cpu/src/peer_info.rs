@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Card {
+pub struct PeerInfo {
     /// Stands for one kernel and network namespace, within which segments can be handed over.
     pub machine: u64,
     pub listener: rsccl_net::Endpoint,
@@ -19,16 +19,17 @@ pub struct Card {
 pub enum Sharing {
     Off,
     Failed { errno: i32 },
-    Ready { mailbox: u64, bytes: usize },
+    Ready { socket_id: u64, bytes: usize },
 }
 
-impl Card {
+impl PeerInfo {
     pub fn encode(&self) -> Vec<u8> {
-        postcard::to_stdvec(&(VERSION, self)).expect("a card has an encoding")
+        postcard::to_stdvec(&(VERSION, self)).expect("peer info has an encoding")
     }
 
     pub fn decode(rank: Rank, bytes: &[u8]) -> Result<Self> {
-        let malformed = |cause| Error::system(format_args!("reading rank {rank}'s card"), cause);
+        let malformed =
+            |cause| Error::system(format_args!("reading rank {rank}'s peer info"), cause);
         match postcard::take_from_bytes::<&str>(bytes).map_err(malformed)? {
             (VERSION, rest) => postcard::from_bytes(rest).map_err(malformed),
             (theirs, _) => Err(Error::unsupported(format_args!(
@@ -40,21 +41,22 @@ impl Card {
 }
 
 /// Who shares memory with whom. It follows from the roster alone, so all ranks agree on it.
-pub struct Seating<'a> {
+pub struct Placement<'a> {
     roster: &'a Roster,
-    pub cards: Vec<Card>,
+    pub peers: Vec<PeerInfo>,
     pub topology: Topology,
     /// Without its addresses.
     pub layout: Layout,
 }
 
-impl<'a> Seating<'a> {
+impl<'a> Placement<'a> {
     pub fn of(roster: &'a Roster) -> Result<Self> {
-        let cards = roster.cards.iter().enumerate().map(|(rank, card)| Card::decode(rank, card));
-        let cards = cards.collect::<Result<Vec<_>>>()?;
-        let offer = |rank: Rank| match cards[rank].sharing {
+        let peers =
+            roster.peer_info.iter().enumerate().map(|(rank, info)| PeerInfo::decode(rank, info));
+        let peers = peers.collect::<Result<Vec<_>>>()?;
+        let offer = |rank: Rank| match peers[rank].sharing {
             Sharing::Ready { bytes, .. } => {
-                Some(((roster.hosts[rank], cards[rank].machine), bytes))
+                Some(((roster.hosts[rank], peers[rank].machine), bytes))
             }
             _ => None,
         };
@@ -63,29 +65,29 @@ impl<'a> Seating<'a> {
             let (least, members) = places.entry(place).or_insert((bytes, 0));
             (*least, *members) = (bytes.min(*least), *members + 1);
         }
-        let island = |rank| {
+        let domain = |rank| {
             let (place, _) = offer(rank)?;
             let (bytes, members) = places[&place];
             Some((place, Layout::new(bytes, members, Sizes::TUNED)?))
         };
-        let keys = (0..roster.size()).map(|rank| island(rank).map(|(place, _)| place));
+        let keys = (0..roster.size()).map(|rank| domain(rank).map(|(place, _)| place));
         let topology = Topology::new(roster.rank, keys);
-        let layout = island(roster.rank).map_or(Layout::alone(Sizes::TUNED), |(_, layout)| layout);
-        Ok(Self { roster, cards, topology, layout })
+        let layout = domain(roster.rank).map_or(Layout::alone(Sizes::TUNED), |(_, layout)| layout);
+        Ok(Self { roster, peers, topology, layout })
     }
 
     pub fn ranks_on_this_machine(&self) -> usize {
-        let ours = self.cards[self.roster.rank].machine;
-        self.cards.iter().filter(|card| card.machine == ours).count()
+        let ours = self.peers[self.roster.rank].machine;
+        self.peers.iter().filter(|info| info.machine == ours).count()
     }
 
-    /// The members of this rank's island, each with its mailbox.
-    pub fn mailboxes(&self) -> Vec<(Rank, u64)> {
-        let with_mailbox = |&rank: &Rank| match self.cards[rank].sharing {
-            Sharing::Ready { mailbox, .. } => Some((rank, mailbox)),
+    /// The members of this rank's domain, each with its socket id.
+    pub fn socket_ids(&self) -> Vec<(Rank, u64)> {
+        let with_socket_id = |&rank: &Rank| match self.peers[rank].sharing {
+            Sharing::Ready { socket_id, .. } => Some((rank, socket_id)),
             _ => None,
         };
-        self.topology.neighbours().iter().filter_map(with_mailbox).collect()
+        self.topology.neighbours().iter().filter_map(with_socket_id).collect()
     }
 
     /// A line for each way in which this rank reaches some peers.
@@ -101,7 +103,7 @@ impl<'a> Seating<'a> {
 
     fn route(&self, peer: Rank) -> String {
         let me = self.roster.rank;
-        if self.topology.place(peer).0 == self.topology.island() {
+        if self.topology.place(peer).0 == self.topology.domain() {
             return format!("shared memory ({} KiB per rank)", self.layout.segment_bytes() / 1024);
         }
         let obstacle = |sharing, whose: &str| match sharing {
@@ -112,15 +114,15 @@ impl<'a> Seating<'a> {
             }
             Sharing::Ready { .. } => "the shared-memory size is too small for so many ranks".into(),
         };
-        let reason = match (self.cards[me].sharing, self.cards[peer].sharing) {
+        let reason = match (self.peers[me].sharing, self.peers[peer].sharing) {
             _ if self.roster.hosts[me] != self.roster.hosts[peer] => "the hosts differ".into(),
-            _ if self.cards[me].machine != self.cards[peer].machine => {
+            _ if self.peers[me].machine != self.peers[peer].machine => {
                 "the host ids are equal, but the machines or network namespaces differ".into()
             }
             (Sharing::Ready { .. }, theirs) => obstacle(theirs, "the peer's"),
             (ours, _) => obstacle(ours, "this rank's"),
         };
-        format!("TCP from {}, because {reason}", self.cards[me].listener)
+        format!("TCP from {}, because {reason}", self.peers[me].listener)
     }
 }
 

@@ -1,12 +1,12 @@
-//! Reductions among the members of an island. Whoever reduces an element folds the members' values
+//! Reductions among the members of a domain. Whoever reduces an element folds the members' values
 //! in rank order, so the bits do not depend on who that is. Each takes at least one round.
 
-use super::{Call, Fabric, Form, Span, Step, Term};
+use super::{Collective, Fabric, Form, Span, Step, Term};
 use std::iter::once;
 
-impl<F: Fabric> Call<'_, F> {
+impl<F: Fabric> Collective<'_, F> {
     /// Reduces the members' `input` into the `output` of the member `root`, or of all.
-    pub async fn reduce_in_island(
+    pub async fn reduce_in_domain(
         &mut self,
         input: Span,
         output: Span,
@@ -18,40 +18,41 @@ impl<F: Fabric> Call<'_, F> {
             return self.combine(|_| input, output.addr, Form::Element).await;
         }
         if input.len * (self.members - 1) <= layout.sizes.one_round
-            && input.len <= layout.board_capacity()
+            && input.len <= layout.broadcast_capacity()
         {
             let round = self.round();
-            let board = |member| layout.board(member, round, input.len);
-            self.copy(board(me), input);
+            let broadcast_slot = |member| layout.broadcast_slot(member, round, input.len);
+            self.copy(broadcast_slot(me), input);
             self.meet().await?;
             if wants(me) {
-                self.fold(input, board, Form::Element, once(output.addr));
+                self.fold(input, broadcast_slot, Form::Element, once(output.addr));
             }
             return Ok(());
         }
 
-        // Each member reduces one slice, and sends the result back in the trays that brought it.
+        // Each member reduces one slice, and sends the result back in the staging slots that
+        // brought it.
         let slice = input.slice_len(self.members);
-        let piece = layout.tray.min(slice);
+        let piece = layout.slot.min(slice);
         let cut = |span: Span, member: usize, offset: usize| {
             span.window(member * slice, slice).window(offset, piece)
         };
         for peer in self.peers() {
-            self.copy(self.tray(peer), cut(input, peer, 0));
+            self.copy(self.slot(peer), cut(input, peer, 0));
         }
         for offset in (0..slice).step_by(piece) {
             self.meet().await?;
             let round = self.round();
-            let tray = |peer| layout.tray(me, peer, round);
+            let slot = |peer| layout.slot(me, peer, round);
             let own = wants(me).then(|| cut(output, me, offset).addr);
-            let outputs = self.peers().filter(|&peer| wants(peer)).map(tray).chain(own);
-            self.fold(cut(input, me, offset), tray, Form::Element, outputs);
+            let outputs = self.peers().filter(|&peer| wants(peer)).map(slot).chain(own);
+            self.fold(cut(input, me, offset), slot, Form::Element, outputs);
             self.meet().await?;
             for peer in self.peers() {
                 if wants(me) {
-                    self.fill(cut(output, peer, offset), self.tray(peer));
+                    self.fill(cut(output, peer, offset), self.slot(peer));
                 }
-                self.copy(self.tray(peer), cut(input, peer, offset + piece));
+                self.copy(self.slot(peer), cut(input, peer, offset + piece));
             }
         }
         Ok(())
@@ -66,15 +67,15 @@ impl<F: Fabric> Call<'_, F> {
     ) -> Step {
         let (layout, me) = (self.layout, self.me);
         let longest = (0..self.members).map(|member| part(member).len).max().unwrap_or(0);
-        let piece = if self.members == 1 { layout.sizes.scratch } else { layout.tray };
+        let piece = if self.members == 1 { layout.sizes.scratch } else { layout.slot };
         let mut offset = 0;
         loop {
             for peer in self.peers() {
-                self.copy(self.tray(peer), part(peer).window(offset, piece));
+                self.copy(self.slot(peer), part(peer).window(offset, piece));
             }
             self.meet().await?;
             let (round, own) = (self.round(), part(me).window(offset, piece));
-            let count = self.fold(own, |peer| layout.tray(me, peer, round), form, once(output));
+            let count = self.fold(own, |peer| layout.slot(me, peer, round), form, once(output));
             output += count * self.reduction.size(form);
             offset += piece;
             if offset >= longest {

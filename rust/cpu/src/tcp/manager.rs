@@ -22,10 +22,10 @@ pub enum Link {
     SendsFrom(Rank),
 }
 
-pub struct Switchboard {
+pub struct ConnectionManager {
     pub(super) epoll: Arc<Private<OwnedFd>>,
     /// Wakes the reactor.
-    pub(super) nudge: Private<OwnedFd>,
+    pub(super) waker: Private<OwnedFd>,
     state: Mutex<State>,
     has_new_senders: AtomicBool,
 }
@@ -39,19 +39,19 @@ struct State {
     stopped: bool,
 }
 
-impl Switchboard {
+impl ConnectionManager {
     pub(super) fn new() -> io::Result<Self> {
         let epoll = Private::open(|| Ok(epoll::create(epoll::CreateFlags::CLOEXEC)?))?;
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
         Ok(Self {
             epoll: Arc::new(epoll),
-            nudge: Private::open(|| Ok(eventfd(0, flags)?))?,
+            waker: Private::open(|| Ok(eventfd(0, flags)?))?,
             state: Mutex::default(),
             has_new_senders: AtomicBool::new(false),
         })
     }
 
-    /// The connection, once it is made, or why it cannot be. The bell rings when that changes.
+    /// The connection, once it is made, or why it cannot be. The doorbell rings when that changes.
     pub fn link(&self, link: Link, dial: bool) -> Result<Option<Socket>, String> {
         let mut state = self.state.lock();
         if dial && !state.links.contains_key(&link) {
@@ -86,7 +86,7 @@ impl Switchboard {
 
     /// What to dial, or `None` once the reactor is to stop.
     pub(super) fn take_requests(&self) -> Option<Vec<Link>> {
-        let _ = rustix::io::read(&self.nudge, &mut [0; 8]);
+        let _ = rustix::io::read(&self.waker, &mut [0; 8]);
         let mut state = self.state.lock();
         (!state.stopped).then(|| std::mem::take(&mut state.to_dial))
     }
@@ -102,6 +102,6 @@ impl Switchboard {
     }
 
     fn wake_reactor(&self) {
-        let _ = rustix::io::write(&self.nudge, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
     }
 }

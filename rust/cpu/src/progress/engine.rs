@@ -1,11 +1,11 @@
 //! A group's pending work and its health, shared by all drivers.
 
-use super::collectives::{BatonRest, Queued, Running};
-use super::worker::Attendance;
+use super::collectives::{Queued, Running, TokenCell};
+use super::worker::Handoff;
 use super::{Effort, Ticket, Turn};
-use crate::machine::{Machine, Probe};
+use crate::fabric::{HostFabric, PollState};
 use crate::p2p::{Progress, Transfer, Transfers};
-use crate::shm::{OwnBell, Topics};
+use crate::shm::{OwnDoorbell, Topics};
 use parking_lot::Mutex;
 use rsccl_core::schedule::Schedule;
 use rsccl_core::{Completion, Done, Error, ErrorKind, Op, Result, Supervisor, Symptom};
@@ -17,7 +17,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 /// Locks are taken in the order of the fields. None is held across a sleep or a diagnosis.
-pub struct Hub {
+pub struct ProgressEngine {
     running: Mutex<Option<Running>>,
     /// Gone once the group has failed or closed.
     transfers: Mutex<Option<Transfers>>,
@@ -26,7 +26,7 @@ pub struct Hub {
     symptom: Mutex<Option<Symptom>>,
 
     /// If it is not here and nothing is running, a blocking call has it.
-    pub(super) baton: BatonRest,
+    pub(super) token: TokenCell,
     /// Submitted operations that have not finished.
     pub(super) pending_collectives: AtomicUsize,
     pending_transfers: AtomicUsize,
@@ -36,9 +36,9 @@ pub struct Hub {
     pub(super) halted: AtomicBool,
     pub(super) failure: OnceLock<Error>,
 
-    pub(super) attendance: Attendance,
-    pub(super) probe: Arc<Probe>,
-    pub(super) bell: OwnBell,
+    pub(super) handoff: Handoff,
+    pub(super) poll_state: Arc<PollState>,
+    pub(super) doorbell: OwnDoorbell,
     supervisor: Arc<dyn Supervisor>,
 }
 
@@ -49,16 +49,16 @@ struct Inbox {
     transfers: VecDeque<Transfer>,
 }
 
-impl Hub {
+impl ProgressEngine {
     pub fn new(
-        schedule: Schedule<Machine>,
-        probe: Arc<Probe>,
+        schedule: Schedule<HostFabric>,
+        poll_state: Arc<PollState>,
         transfers: Transfers,
-        bell: OwnBell,
+        doorbell: OwnDoorbell,
         supervisor: Arc<dyn Supervisor>,
     ) -> Arc<Self> {
-        let baton = BatonRest::default();
-        baton.put(Box::new(schedule));
+        let token = TokenCell::default();
+        token.put(Box::new(schedule));
         Arc::new(Self {
             running: Mutex::default(),
             transfers: Mutex::new(Some(transfers)),
@@ -70,10 +70,10 @@ impl Hub {
             closing: AtomicBool::new(false),
             halted: AtomicBool::new(false),
             failure: OnceLock::new(),
-            attendance: Attendance::new(),
-            baton,
-            probe,
-            bell,
+            handoff: Handoff::new(),
+            token,
+            poll_state,
+            doorbell,
             supervisor,
         })
     }
@@ -94,7 +94,7 @@ impl Hub {
             completion.finish(Ok(Done::default()));
             return Ok(completion);
         }
-        self.hire_worker()?;
+        self.start_worker()?;
         for (ticket, op) in std::iter::repeat_n(ticket, ops.len()).zip(ops) {
             if op.kind.is_point_to_point() {
                 // SAFETY: the caller vouches for the buffer.
@@ -109,10 +109,10 @@ impl Hub {
         }
         drop(inbox);
         if has_transfers {
-            self.poll_transfers(Effort::Glance);
+            self.poll_transfers(Effort::Quick);
         }
         if self.has_work() {
-            self.bell.ring(Topics::LOCAL);
+            self.doorbell.ring(Topics::LOCAL);
             self.hand_over(was_idle);
         }
         Ok(completion)
@@ -150,26 +150,29 @@ impl Hub {
         if self.pending_collectives.load(Acquire) == 0 {
             return Turn::Blocked;
         }
-        let Some(mut lane) = self.running.try_lock().filter(|_| !self.halted.load(Acquire)) else {
+        let Some(mut current) = self.running.try_lock().filter(|_| !self.halted.load(Acquire))
+        else {
             return Turn::Blocked;
         };
-        if lane.is_none() {
+        if current.is_none() {
             let queue = &mut self.inbox.lock().collectives;
-            let baton = queue.front().and_then(|_| self.baton.take());
-            *lane = baton.map(|baton| Running::start(baton, queue.pop_front().expect("just seen")));
+            let token = queue.front().and_then(|_| self.token.take());
+            *current =
+                token.map(|token| Running::start(token, queue.pop_front().expect("just seen")));
         }
-        let Some(running) = &mut *lane else { return Turn::Blocked };
-        match contain_panic(|| running.poll(&self.probe, effort)).unwrap_or_else(|s| Err(s).into())
+        let Some(running) = &mut *current else { return Turn::Blocked };
+        match contain_panic(|| running.poll(&self.poll_state, effort))
+            .unwrap_or_else(|s| Err(s).into())
         {
-            Poll::Pending if !self.probe.moved.load(Relaxed) => return Turn::Blocked,
+            Poll::Pending if !self.poll_state.moved.load(Relaxed) => return Turn::Blocked,
             Poll::Pending => {}
             Poll::Ready(Err(symptom)) => self.halt(symptom),
-            Poll::Ready(Ok(baton)) => {
-                // Before the baton moves on, so that collectives are seen to finish in order.
-                lane.take().expect("it just ran").ticket.succeed(None);
-                self.baton.put(baton);
+            Poll::Ready(Ok(token)) => {
+                // Before the token moves on, so that collectives are seen to finish in order.
+                current.take().expect("it just ran").ticket.succeed(None);
+                self.token.put(token);
                 self.pending_collectives.fetch_sub(1, SeqCst);
-                self.bell.ring(Topics::LOCAL);
+                self.doorbell.ring(Topics::LOCAL);
             }
         }
         Turn::Moved
@@ -179,8 +182,8 @@ impl Hub {
         if self.pending_transfers.load(Acquire) == 0 {
             return Turn::Blocked;
         }
-        let mut lane = self.transfers.try_lock().filter(|_| !self.halted.load(Acquire));
-        let Some(Some(transfers)) = lane.as_deref_mut() else { return Turn::Blocked };
+        let mut current = self.transfers.try_lock().filter(|_| !self.halted.load(Acquire));
+        let Some(Some(transfers)) = current.as_deref_mut() else { return Turn::Blocked };
         let mut progress = Progress::default();
         let outcome = contain_panic(|| {
             while let Some(transfer) = self.next_transfer() {
@@ -190,7 +193,7 @@ impl Hub {
         });
         if progress.finished > 0 {
             self.pending_transfers.fetch_sub(progress.finished, SeqCst);
-            self.bell.ring(Topics::LOCAL);
+            self.doorbell.ring(Topics::LOCAL);
         }
         if let Err(symptom) = outcome.flatten() {
             self.halt(symptom);
@@ -228,10 +231,10 @@ impl Hub {
         self.halted.store(true, SeqCst);
         let mut tickets = Vec::new();
         {
-            // Once both lanes are locked and emptied, no driver can reach a buffer again.
+            // Once both queues are locked and emptied, no driver can reach a buffer again.
             let (mut running, mut transfers) = (self.running.lock(), self.transfers.lock());
             let inbox = std::mem::take(&mut *self.inbox.lock());
-            self.baton.take();
+            self.token.take();
             tickets.extend(running.take().map(|running| running.ticket));
             tickets.extend(inbox.collectives.into_iter().map(|queued| queued.ticket));
             let transfers = transfers.take();
@@ -241,23 +244,23 @@ impl Hub {
             self.pending_transfers.store(0, SeqCst);
         }
         tickets.into_iter().for_each(|ticket| ticket.fail(error));
-        self.bell.ring(Topics::LOCAL);
+        self.doorbell.ring(Topics::LOCAL);
     }
 
     /// Refuses new work, gives what is pending `grace`, and stops. Says whether the group was well.
     pub fn close(&self, grace: Duration) -> bool {
         self.closing.store(true, SeqCst);
-        let is_quiet = || !self.has_work() && !self.baton.is_empty();
-        self.attend(grace, || is_quiet() || self.failure.get().is_some());
+        let is_quiet = || !self.has_work() && !self.token.is_empty();
+        self.drive_until(grace, || is_quiet() || self.failure.get().is_some());
         let was_well = !self.halted.load(Acquire);
         self.abort(destroyed());
-        self.dismiss_worker();
+        self.stop_worker();
         was_well
     }
 
     /// Lets go of the last of the shared memory.
     pub fn detach(&self) {
-        self.bell.detach();
+        self.doorbell.detach();
     }
 }
 

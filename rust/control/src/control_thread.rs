@@ -1,13 +1,13 @@
 //! The one control thread of a process. It runs while any group of two or more ranks exists.
 
-use crate::card::SeatId;
+use crate::manager::{ConnectionManager, WAKER};
+use crate::peer_info::MemberId;
 use crate::process::{Health, Process};
 use crate::record::Globals;
-use crate::seat::{Joiner, Notice, Runner};
-use crate::switchboard::{Switchboard, WAKER};
+use crate::runner::{Joiner, Notice, Runner};
 use mio::{Events, Poll, Waker};
 use parking_lot::{Condvar, Mutex};
-use rsccl_core::watch::{Surroundings, TICK, Watch};
+use rsccl_core::watch::{Environment, HealthMonitor, TICK};
 use rsccl_core::{Error, Result};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,11 +15,11 @@ use std::sync::atomic::Ordering;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-/// How long the last farewells may take to arrive.
+/// How long the last departure notices may take to arrive.
 const LINGER: Duration = Duration::from_millis(500);
 const TICKS_PER_HEALTH_CHECK: u64 = 4;
 
-pub struct Hub {
+pub struct ControlThread {
     shared: Arc<Shared>,
     waker: Waker,
     thread: Option<JoinHandle<()>>,
@@ -27,24 +27,24 @@ pub struct Hub {
 
 struct Shared {
     state: Mutex<State>,
-    /// Signalled when a seat that is joining has heard something.
+    /// Signalled when a member that is joining has heard something.
     news: Condvar,
 }
 
 pub struct State {
-    pub board: Switchboard,
-    pub joiners: HashMap<SeatId, Joiner>,
-    pub runners: HashMap<SeatId, Runner>,
+    pub manager: ConnectionManager,
+    pub joiners: HashMap<MemberId, Joiner>,
+    pub runners: HashMap<MemberId, Runner>,
     pub notices: Vec<Notice>,
     closing_since: Option<Instant>,
 }
 
-impl Hub {
+impl ControlThread {
     pub fn acquire() -> Result<Arc<Self>> {
-        let mut current = Globals::get().hub.lock();
-        let hub = current.upgrade().map_or_else(|| Self::start().map(Arc::new), Ok)?;
-        *current = Arc::downgrade(&hub);
-        Ok(hub)
+        let mut current = Globals::get().control.lock();
+        let control = current.upgrade().map_or_else(|| Self::start().map(Arc::new), Ok)?;
+        *current = Arc::downgrade(&control);
+        Ok(control)
     }
 
     fn start() -> Result<Self> {
@@ -52,7 +52,7 @@ impl Hub {
         let poll = Poll::new().map_err(failed)?;
         let waker = Waker::new(poll.registry(), WAKER).map_err(failed)?;
         let state = State {
-            board: Switchboard::new(poll.registry().try_clone().map_err(failed)?)?,
+            manager: ConnectionManager::new(poll.registry().try_clone().map_err(failed)?)?,
             joiners: HashMap::new(),
             runners: HashMap::new(),
             notices: Vec::new(),
@@ -70,26 +70,31 @@ impl Hub {
         self.shared.with(change)
     }
 
-    pub fn drive(&self, seat: SeatId, step: impl FnOnce(&mut Watch, &dyn Surroundings)) {
-        self.with(|State { board, runners, notices, .. }| {
-            if let Some(runner) = runners.get_mut(&seat) {
-                runner.drive(board, notices, step);
+    pub fn drive(&self, member: MemberId, step: impl FnOnce(&mut HealthMonitor, &dyn Environment)) {
+        self.with(|State { manager, runners, notices, .. }| {
+            if let Some(runner) = runners.get_mut(&member) {
+                runner.drive(manager, notices, step);
             }
         });
     }
 
-    /// Sleeps for at most `limit`, until `is_ready` holds for a seat that is joining. Returns
+    /// Sleeps for at most `limit`, until `is_ready` holds for a member that is joining. Returns
     /// whether it does.
-    pub fn wait(&self, seat: SeatId, limit: Duration, is_ready: impl Fn(&Joiner) -> bool) -> bool {
+    pub fn wait(
+        &self,
+        member: MemberId,
+        limit: Duration,
+        is_ready: impl Fn(&Joiner) -> bool,
+    ) -> bool {
         let must_wait =
-            |state: &mut State| state.joiners.get(&seat).is_some_and(|it| !is_ready(it));
+            |state: &mut State| state.joiners.get(&member).is_some_and(|it| !is_ready(it));
         let mut state = self.shared.state.lock();
         self.shared.news.wait_while_for(&mut state, must_wait, limit);
         !must_wait(&mut state)
     }
 }
 
-impl Drop for Hub {
+impl Drop for ControlThread {
     fn drop(&mut self) {
         self.shared.state.lock().closing_since = Some(Instant::now());
         let _ = self.waker.wake();
@@ -126,7 +131,7 @@ impl Shared {
             let mut limit = next_tick.saturating_duration_since(Instant::now());
             let mut state = self.state.lock();
             if let Some(since) = state.closing_since {
-                if state.board.drain() || since.elapsed() > LINGER {
+                if state.manager.drain() || since.elapsed() > LINGER {
                     return;
                 }
                 // An acknowledgement is no event.
@@ -138,7 +143,7 @@ impl Shared {
                 continue;
             }
             self.with(|state| {
-                events.iter().for_each(|event| state.board.ready(event.token()));
+                events.iter().for_each(|event| state.manager.ready(event.token()));
                 if Instant::now() >= next_tick {
                     (next_tick, ticks) = (Instant::now() + TICK, ticks + 1);
                     state.settle();
@@ -152,21 +157,21 @@ impl Shared {
 impl State {
     /// Hands out what has been received, and sends what has been said.
     fn settle(&mut self) {
-        let Self { board, joiners, runners, notices, .. } = self;
-        joiners.iter_mut().for_each(|(&seat, joiner)| joiner.act(seat, board));
-        while let Some(((seat, peer), event)) = board.events.pop_front() {
-            if let Some(runner) = runners.get_mut(&seat) {
-                runner.handle(peer, event, board, notices);
-            } else if let Some(joiner) = joiners.get_mut(&seat) {
+        let Self { manager, joiners, runners, notices, .. } = self;
+        joiners.iter_mut().for_each(|(&member, joiner)| joiner.act(member, manager));
+        while let Some(((member, peer), event)) = manager.events.pop_front() {
+            if let Some(runner) = runners.get_mut(&member) {
+                runner.handle(peer, event, manager, notices);
+            } else if let Some(joiner) = joiners.get_mut(&member) {
                 joiner.handle(peer, event);
-                joiner.act(seat, board);
+                joiner.act(member, manager);
             }
         }
-        board.flush();
+        manager.flush();
     }
 
     fn tick(&mut self, check_health: bool) {
-        let Self { board, runners, notices, .. } = self;
+        let Self { manager, runners, notices, .. } = self;
         let mut dead = HashMap::new();
         for runner in runners.values_mut() {
             if check_health {
@@ -174,19 +179,19 @@ impl State {
                     *dead.entry(it).or_insert_with_key(|it| Process::health(it) == Health::Dead)
                 };
                 for (peer, event) in runner.dying(is_dead) {
-                    runner.handle(peer, event, board, notices);
+                    runner.handle(peer, event, manager, notices);
                 }
             }
             let is_asked = runner.record.is_asked.swap(false, Ordering::Relaxed);
-            runner.drive(board, notices, |watch, local| {
-                watch.tick(local);
+            runner.drive(manager, notices, |monitor, local| {
+                monitor.tick(local);
                 if is_asked {
-                    watch.explain(local);
+                    monitor.explain(local);
                 }
             });
         }
         if check_health {
-            board.sweep();
+            manager.sweep();
         }
     }
 }

@@ -1,25 +1,28 @@
-//! Moving bytes among the members of an island. Each of these takes at least one round.
+//! Moving bytes among the members of a domain. Each of these takes at least one round.
 
-use super::{Call, Fabric, Layout, Span, Step};
+use super::{Collective, Fabric, Layout, Span, Step};
 
-impl<F: Fabric> Call<'_, F> {
+impl<F: Fabric> Collective<'_, F> {
     /// Every member's `input` arrives in everyone's `part(member)`.
     pub async fn share(&mut self, input: Span, part: impl Fn(usize) -> Span) -> Step {
         let layout = self.layout;
         let longest = (0..self.members).map(|member| part(member).len).max().unwrap_or(0);
-        let piece = self.piece(longest, layout.board_capacity());
+        let piece = self.piece(longest, layout.broadcast_capacity());
         let own = part(self.me);
         let mut offset = 0;
         loop {
             let (round, outgoing) = (self.round(), input.window(offset, piece));
             if self.members > 1 {
-                self.copy(layout.board(self.me, round, longest), outgoing);
+                self.copy(layout.broadcast_slot(self.me, round, longest), outgoing);
             }
             self.publish(0);
             self.copy(own.window(offset, piece).addr, outgoing);
             self.finish_round().await?;
             for peer in self.peers() {
-                self.fill(part(peer).window(offset, piece), layout.board(peer, round, longest));
+                self.fill(
+                    part(peer).window(offset, piece),
+                    layout.broadcast_slot(peer, round, longest),
+                );
             }
             offset += piece;
             if offset >= longest {
@@ -41,7 +44,7 @@ impl<F: Fabric> Call<'_, F> {
         outgoing: impl Fn(usize) -> Option<Span>,
         incoming: impl Fn(usize) -> Option<Span>,
     ) -> Result<usize, Box<super::Fault>> {
-        let piece = if self.members == 1 { self.layout.sizes.scratch } else { self.layout.tray };
+        let piece = if self.members == 1 { self.layout.sizes.scratch } else { self.layout.slot };
         let window = |span: Option<Span>, index: usize| {
             span.map_or(Span::EMPTY, |span| span.window(index * piece, piece))
         };
@@ -50,8 +53,8 @@ impl<F: Fabric> Call<'_, F> {
         for peer in self.peers() {
             if let Some(span) = outgoing(peer) {
                 longest = longest.max(span.len);
-                self.fabric.store_word(Layout::label(self.tray(peer)), span.len as u64);
-                self.copy(self.tray(peer), span.window(0, piece));
+                self.fabric.store_word(Layout::label(self.slot(peer)), span.len as u64);
+                self.copy(self.slot(peer), span.window(0, piece));
             }
         }
         let mut rounds = 0;
@@ -64,9 +67,9 @@ impl<F: Fabric> Call<'_, F> {
                 self.check_labels(&incoming)?;
             }
             for peer in self.peers() {
-                let tray = self.tray(peer);
-                self.fill(window(incoming(peer), rounds), tray);
-                self.copy(tray, window(outgoing(peer), rounds + 1));
+                let slot = self.slot(peer);
+                self.fill(window(incoming(peer), rounds), slot);
+                self.copy(slot, window(outgoing(peer), rounds + 1));
             }
             rounds += 1;
             if rounds * piece >= longest {
@@ -78,7 +81,7 @@ impl<F: Fabric> Call<'_, F> {
     fn check_labels(&self, incoming: impl Fn(usize) -> Option<Span>) -> Step {
         for peer in self.peers() {
             if let Some(expected) = incoming(peer) {
-                let sent = self.fabric.load_word(Layout::label(self.tray(peer)));
+                let sent = self.fabric.load_word(Layout::label(self.slot(peer)));
                 self.check_neighbour(peer, expected.len, self.envelope(sent as usize))?;
             }
         }

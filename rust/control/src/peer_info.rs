@@ -5,17 +5,17 @@ use rsccl_net::{Endpoint, Secret};
 use serde::{Deserialize, Serialize};
 
 /// Names one rank of one group within its process. Random, so it never outlives them.
-pub type SeatId = u64;
+pub type MemberId = u64;
 
-/// How to reach a rank. It goes into the store, where other versions of rsccl must be able to read it
-/// in order to say that they differ, so a change of layout needs a new [`Contact::FORMAT`].
+/// How to reach a rank. It goes into the store, where other versions of rsccl must be able to read
+/// it in order to say that they differ, so a change of layout needs a new [`Contact::FORMAT`].
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Contact {
     pub endpoint: Endpoint,
     /// Names the listener. All of a process's groups share it, and share connections.
     pub node: u128,
     pub key: Secret,
-    pub seat: SeatId,
+    pub member: MemberId,
 }
 
 impl Contact {
@@ -32,13 +32,13 @@ impl Contact {
 
 /// What every rank learns of every other.
 #[derive(Serialize, Deserialize)]
-pub struct Card {
+pub struct PeerInfo {
     pub peer: Peer,
     pub host_id: String,
     pub transport: Vec<u8>,
 }
 
-/// The part of a card that the control plane keeps.
+/// The part of it that the control plane keeps.
 #[derive(Serialize, Deserialize)]
 pub struct Peer {
     pub contact: Contact,

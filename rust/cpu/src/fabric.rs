@@ -2,11 +2,11 @@
 
 use crate::prefetch;
 use crate::reduce::{Isa, Job, convert};
-use crate::shm::{Island, Rounds};
-use crate::tcp::{Messages, Switchboard};
+use crate::shm::{Rounds, ShmDomain};
+use crate::tcp::{ConnectionManager, Messages};
 use rsccl_core::quantized::Conversion;
 use rsccl_core::schedule::{
-    Envelope, Fabric, Fault, Form, Note, Reduction, Span, Step, Term, Topology,
+    Envelope, Fabric, Fault, Form, Reduction, RoundHeader, Span, Step, Term, Topology,
 };
 use rsccl_core::{DType, Rank, ReduceOp};
 use std::sync::Arc;
@@ -18,24 +18,24 @@ use std::task::Poll;
 /// see an abort and attend to other work.
 const BYTES_BETWEEN_PAUSES: usize = 1 << 20;
 
-/// How a driver and the machine talk, through the schedule's future that lies between them.
+/// How a driver and the fabric talk, through the schedule's future that lies between them.
 #[derive(Default)]
-pub struct Probe {
-    /// Set by the machine when anything has advanced.
+pub struct PollState {
+    /// Set by the fabric when anything has advanced.
     pub moved: AtomicBool,
-    /// The driver is about to sleep, and wants the bell rung when a socket is ready.
+    /// The driver is about to sleep, and wants the doorbell rung when a socket is ready.
     pub before_sleep: AtomicBool,
-    /// The deadline has passed: the machine is to fail rather than wait.
+    /// The deadline has passed: the fabric is to fail rather than wait.
     pub overdue: AtomicBool,
 }
 
 /// Trusts the addresses that it gets. They are those of operations that were handed to the
-/// transport's unsafe methods, and those of the island, which it keeps mapped.
-pub struct Machine {
-    island: Arc<Island>,
+/// transport's unsafe methods, and those of the domain, which it keeps mapped.
+pub struct HostFabric {
+    domain: Arc<ShmDomain>,
     neighbours: Vec<Rank>,
     messages: Option<Messages>,
-    probe: Arc<Probe>,
+    poll_state: Arc<PollState>,
     isa: Isa,
     terms: Vec<Term>,
     outputs: Vec<usize>,
@@ -43,24 +43,24 @@ pub struct Machine {
     since_pause: usize,
 }
 
-impl Machine {
+impl HostFabric {
     pub fn new(
         topology: &Topology,
-        island: Arc<Island>,
-        switchboard: Option<Arc<Switchboard>>,
-        probe: Arc<Probe>,
+        domain: Arc<ShmDomain>,
+        connections: Option<Arc<ConnectionManager>>,
+        poll_state: Arc<PollState>,
     ) -> Self {
         let neighbours = topology.neighbours().to_vec();
         Self {
-            messages: switchboard.map(|switchboard| Messages::new(topology.rank(), switchboard)),
+            messages: connections.map(|connections| Messages::new(topology.rank(), connections)),
             isa: Isa::best(),
             terms: Vec::with_capacity(neighbours.len() + 1),
             outputs: Vec::with_capacity(neighbours.len()),
             workspace: Vec::new(),
             since_pause: 0,
-            island,
+            domain,
             neighbours,
-            probe,
+            poll_state,
         }
     }
 
@@ -69,33 +69,33 @@ impl Machine {
         let due = self.since_pause > BYTES_BETWEEN_PAUSES;
         if due {
             self.since_pause = 0;
-            self.probe.moved.store(true, Relaxed);
+            self.poll_state.moved.store(true, Relaxed);
         }
         due
     }
 
     fn messages(&mut self) -> &mut Messages {
-        self.messages.as_mut().expect("a group of several islands has a network")
+        self.messages.as_mut().expect("a group of several domains has a network")
     }
 
     #[cold]
     fn stalled_in(&self, round: u64) -> Step {
-        let is_late = |&member: &usize| !self.island.flag(member, round).is_at(round);
+        let is_late = |&member: &usize| !self.domain.flag(member, round).is_at(round);
         let late = (0..self.neighbours.len()).filter(is_late).map(|m| self.neighbours[m]);
         Err(Box::new(Fault::Stalled(late.collect())))
     }
 }
 
-impl Fabric for Machine {
+impl Fabric for HostFabric {
     #[inline]
     fn copy(&mut self, to: usize, from: Span) {
         self.since_pause += from.len;
-        // SAFETY: see `Machine`; schedules copy only between places that are apart.
+        // SAFETY: see `HostFabric`; schedules copy only between places that are apart.
         unsafe { (to as *mut u8).copy_from_nonoverlapping(from.addr as _, from.len) };
     }
 
     fn store_word(&mut self, addr: usize, word: u64) {
-        // SAFETY: see `Machine`; the word is aligned and this rank's until the round ends.
+        // SAFETY: see `HostFabric`; the word is aligned and this rank's until the round ends.
         unsafe { (addr as *mut u64).write(word) };
     }
 
@@ -124,13 +124,13 @@ impl Fabric for Machine {
         }
         self.since_pause += count * dtype.size() * self.terms.len();
         let job = Job { reduction, count, terms: &self.terms, form, outputs: &self.outputs };
-        // SAFETY: see `Machine`; the instruction set was detected.
+        // SAFETY: see `HostFabric`; the instruction set was detected.
         unsafe { job.run(self.isa) };
     }
 
     fn convert(&mut self, conversion: &Conversion) {
         self.since_pause += conversion.count * conversion.dtype.size();
-        // SAFETY: see `Machine`; the instruction set was detected.
+        // SAFETY: see `HostFabric`; the instruction set was detected.
         unsafe { convert(conversion, self.isa) };
     }
 
@@ -140,22 +140,22 @@ impl Fabric for Machine {
     }
 
     #[inline]
-    fn publish(&mut self, round: u64, note: Note) {
-        self.island.flag(self.island.me, round).publish(round, note);
+    fn publish(&mut self, round: u64, header: RoundHeader) {
+        self.domain.flag(self.domain.me, round).publish(round, header);
     }
 
     #[inline]
     fn poll_round(&mut self, round: u64) -> Poll<Step> {
         if self.is_due_to_pause() {
             Poll::Pending
-        } else if self.island.has_finished(self.island.me, round) {
-            self.probe.moved.store(true, Relaxed);
+        } else if self.domain.has_finished(self.domain.me, round) {
+            self.poll_state.moved.store(true, Relaxed);
             // Everyone is done with the next flag. Taking it back now saves waiting for it later.
             if self.neighbours.len() > 1 {
-                prefetch::for_writing(self.island.layout.note(self.island.me, round + 1));
+                prefetch::for_writing(self.domain.layout.header(self.domain.me, round + 1));
             }
             Poll::Ready(Ok(()))
-        } else if self.probe.overdue.load(Relaxed) {
+        } else if self.poll_state.overdue.load(Relaxed) {
             Poll::Ready(self.stalled_in(round))
         } else {
             Poll::Pending
@@ -163,8 +163,8 @@ impl Fabric for Machine {
     }
 
     #[inline]
-    fn note(&self, member: usize, round: u64) -> Note {
-        self.island.flag(member, round).note()
+    fn header(&self, member: usize, round: u64) -> RoundHeader {
+        self.domain.flag(member, round).header()
     }
 
     fn send(&mut self, peer: Rank, envelope: Envelope, addr: usize) {
@@ -179,16 +179,16 @@ impl Fabric for Machine {
         if self.is_due_to_pause() {
             return Poll::Pending;
         }
-        let before_sleep = self.probe.before_sleep.load(Relaxed);
-        // SAFETY: see `Machine`.
+        let before_sleep = self.poll_state.before_sleep.load(Relaxed);
+        // SAFETY: see `HostFabric`.
         let moved = unsafe { self.messages().advance(before_sleep) }?;
         if moved > 0 {
             self.since_pause += moved;
-            self.probe.moved.store(true, Relaxed);
+            self.poll_state.moved.store(true, Relaxed);
         }
         if self.messages().is_idle() {
             Poll::Ready(Ok(()))
-        } else if self.probe.overdue.load(Relaxed) {
+        } else if self.poll_state.overdue.load(Relaxed) {
             Poll::Ready(Err(Box::new(Fault::Stalled(self.messages().waiting_for()))))
         } else {
             Poll::Pending

@@ -1,7 +1,7 @@
 //! When to hold an inquiry, and what to do with its verdict.
 
-use super::{FINDING_LASTS, Surroundings, Watch, activity};
-use crate::watch::blame::{Case, Evidence, Question};
+use super::{Environment, FINDING_LASTS, HealthMonitor, activity};
+use crate::watch::blame::{Diagnosis, Evidence, Question};
 use crate::watch::inquiry::{self, Inquiry, Role};
 use crate::watch::{Action, Activity, Message, Round, Status};
 use std::cmp::Reverse;
@@ -9,42 +9,42 @@ use std::time::Duration;
 
 const LATEST_WARNING: Duration = Duration::from_secs(300);
 
-impl Watch {
-    pub(super) fn ask(&mut self, question: Question, fatal: bool, local: &dyn Surroundings) {
+impl HealthMonitor {
+    pub(super) fn ask(&mut self, question: Question, fatal: bool, local: &dyn Environment) {
         let number = self.latest_round.map_or(0, |round| round.number + 1);
         let round = Round { number, fatal, origin: Reverse(self.naming.rank) };
         self.join_inquiry(round, Role::Origin(question, Evidence::default()), local);
     }
 
-    pub(super) fn join_inquiry(&mut self, round: Round, role: Role, local: &dyn Surroundings) {
+    pub(super) fn join_inquiry(&mut self, round: Round, role: Role, local: &dyn Environment) {
         self.latest_round = Some(round);
         self.inquiry = Some(Inquiry::join(round, role, &mut self.overlay, local.time()));
         self.answer(local);
     }
 
-    fn answer(&mut self, local: &dyn Surroundings) {
+    fn answer(&mut self, local: &dyn Environment) {
         const MOST_WAITS: usize = 8;
         if let Some(inquiry) = &mut self.inquiry {
             let mut activity = activity(local);
             activity.waiting.truncate(MOST_WAITS);
-            let stalled = self.complaint.is_some();
+            let stalled = self.own_failure.is_some();
             let status = Status { activity, stalled, elsewhere: local.elsewhere() };
             inquiry.answer(self.naming.rank, status, &mut self.overlay);
         }
     }
 
-    pub(super) fn run_inquiry(&mut self, local: &dyn Surroundings) {
+    pub(super) fn run_inquiry(&mut self, local: &dyn Environment) {
         let time = local.time();
         self.inquiry.take_if(|inquiry| inquiry.is_abandoned(time));
-        if let Some(complaint) = &self.complaint
+        if let Some(own_failure) = &self.own_failure
             && !self.inquiry.as_ref().is_some_and(|inquiry| inquiry.round.fatal)
         {
-            self.ask(complaint.clone(), true, local);
+            self.ask(own_failure.clone(), true, local);
         }
         self.answer(local);
         let Some(inquiry) = &mut self.inquiry else { return };
         let observe = |rank| (local.probe(rank), self.neighbours_last.get(&rank).copied());
-        inquiry.witness(time, &mut self.overlay, observe);
+        inquiry.report_silence(time, &mut self.overlay, observe);
         match time - inquiry.began {
             age if age >= inquiry::LONGEST => self.conclude(true, local),
             age if age >= inquiry::USUAL => self.conclude(false, local),
@@ -53,8 +53,8 @@ impl Watch {
     }
 
     /// Answers settle a question about a known call. Anything else may yet be explained by a death,
-    /// a departure or another rank's complaint.
-    pub(super) fn conclude_if_complete(&mut self, local: &dyn Surroundings) {
+    /// a departure or another rank's failure.
+    pub(super) fn conclude_if_complete(&mut self, local: &dyn Environment) {
         if let Some(Inquiry { role: Role::Origin(question, evidence), .. }) = &self.inquiry
             && matches!(question, Question::Slow(_) | Question::TimedOut { call: Some(_), .. })
             && evidence.answers.len() + self.departures.len() >= self.naming.size()
@@ -63,17 +63,17 @@ impl Watch {
         }
     }
 
-    pub(super) fn conclude(&mut self, at_once: bool, local: &dyn Surroundings) {
+    pub(super) fn conclude(&mut self, at_once: bool, local: &dyn Environment) {
         let Some(Inquiry { round, role: Role::Origin(question, evidence), .. }) = &self.inquiry
         else {
             return;
         };
         let (naming, departures) = (&*self.naming, &self.departures);
-        let case = Case { naming, question, evidence, departures, local };
-        if !at_once && case.is_open() {
+        let diagnosis = Diagnosis { naming, question, evidence, departures, local };
+        if !at_once && diagnosis.is_open() {
             return;
         }
-        let (kind, verdict) = case.verdict();
+        let (kind, verdict) = diagnosis.verdict();
         match question {
             Question::Slow(wait) => {
                 let still_waits = activity(local).waiting.iter().any(|it| it.call == wait.call);
@@ -87,7 +87,7 @@ impl Watch {
         &mut self,
         round: Round,
         finding: Option<String>,
-        local: &dyn Surroundings,
+        local: &dyn Environment,
     ) {
         if self.inquiry.take_if(|inquiry| inquiry.round == round).is_some() {
             self.overlay.flood(&Message::Finding(round, finding.clone()));
@@ -100,11 +100,12 @@ impl Watch {
         self.finding.as_ref().filter(|(_, found)| time < *found + FINDING_LASTS)
     }
 
-    pub(super) fn warn(&mut self, activity: &Activity, local: &dyn Surroundings) {
+    pub(super) fn warn(&mut self, activity: &Activity, local: &dyn Environment) {
         let waits = &activity.waiting;
         self.warned_of.take_if(|call| waits.iter().all(|wait| wait.call != *call));
         let overdue = waits.iter().find(|wait| wait.age >= LATEST_WARNING.min(wait.timeout / 2));
-        let Some(&wait) = overdue.filter(|_| self.warned_of.is_none() && self.complaint.is_none())
+        let Some(&wait) =
+            overdue.filter(|_| self.warned_of.is_none() && self.own_failure.is_none())
         else {
             return;
         };

@@ -1,8 +1,8 @@
 //! Links, and the ranks that die or leave.
 
-use super::{Surroundings, Watch};
+use super::{Environment, HealthMonitor};
 use crate::watch::blame::Question;
-use crate::watch::message::Farewell;
+use crate::watch::message::Departure;
 use crate::watch::{Action, Activity, Loss, Message};
 use crate::{Error, ErrorKind, Rank};
 use std::time::Duration;
@@ -12,7 +12,7 @@ const SETTLE: Duration = Duration::from_millis(100);
 /// From a departure to new links. Ranks mostly leave together, and then none are needed.
 const REPAIR_DELAY: Duration = Duration::from_millis(100);
 
-impl Watch {
+impl HealthMonitor {
     pub(super) fn open(&mut self, peer: Rank, heard: bool) {
         if !self.overlay.open(peer, heard) {
             return;
@@ -28,13 +28,13 @@ impl Watch {
         self.overlay.missing().into_iter().for_each(|peer| self.open(peer, false));
     }
 
-    pub(super) fn note_departures(&mut self, farewells: Vec<Farewell>, local: &dyn Surroundings) {
-        for farewell in farewells {
-            if self.departures.insert(&farewell, local.time()) {
-                self.overlay.mark_gone(farewell.rank);
-                self.casualties.retain(|(rank, ..)| *rank != farewell.rank);
+    pub(super) fn note_departures(&mut self, notices: Vec<Departure>, local: &dyn Environment) {
+        for departure in notices {
+            if self.departures.insert(&departure, local.time()) {
+                self.overlay.mark_gone(departure.rank);
+                self.lost_peers.retain(|(rank, ..)| *rank != departure.rank);
                 self.repair_at.get_or_insert(local.time() + REPAIR_DELAY);
-                self.untold.push(farewell);
+                self.untold.push(departure);
             }
         }
         self.tell_departures();
@@ -48,23 +48,23 @@ impl Watch {
         }
     }
 
-    pub(super) fn note_casualty(&mut self, rank: Rank, loss: Loss, local: &dyn Surroundings) {
+    pub(super) fn note_lost_peer(&mut self, rank: Rank, loss: Loss, local: &dyn Environment) {
         // A launcher may end this process before the failure is due: torchrun looks every 100 ms.
-        if self.casualties.is_empty() && self.failure.is_none() && local.was_killed(rank) {
-            let warning = self.obituary(rank, &loss, local).message;
+        if self.lost_peers.is_empty() && self.failure.is_none() && local.was_killed(rank) {
+            let warning = self.death_error(rank, &loss, local).message;
             self.overlay.actions.push(Action::Warn(warning));
         }
-        self.casualties.push((rank, loss, local.time()));
+        self.lost_peers.push((rank, loss, local.time()));
     }
 
-    pub(super) fn death(&self, local: &dyn Surroundings) -> Option<Error> {
-        let (rank, loss, since) = self.casualties.first()?;
-        let is_due = local.time() >= *since + SETTLE || self.complaint.is_some();
-        is_due.then(|| self.obituary(*rank, loss, local))
+    pub(super) fn death(&self, local: &dyn Environment) -> Option<Error> {
+        let (rank, loss, since) = self.lost_peers.first()?;
+        let is_due = local.time() >= *since + SETTLE || self.own_failure.is_some();
+        is_due.then(|| self.death_error(*rank, loss, local))
     }
 
-    fn obituary(&self, rank: Rank, loss: &Loss, local: &dyn Surroundings) -> Error {
-        let (name, place) = (self.naming.one(rank), local.whereabouts(rank));
+    fn death_error(&self, rank: Rank, loss: &Loss, local: &dyn Environment) -> Error {
+        let (name, place) = (self.naming.one(rank), local.location(rank));
         let fate = match loss {
             Loss::Broken(why) => format!("is unreachable: {why}"),
             _ => "died: it was killed, or it crashed".into(),
@@ -72,11 +72,15 @@ impl Watch {
         self.naming.error(ErrorKind::PeerLost, format_args!("{name}, {place}, {fate}"))
     }
 
-    pub(super) fn desertion(&self, activity: &Activity, local: &dyn Surroundings) -> Option<Error> {
+    pub(super) fn blocked_by_departure(
+        &self,
+        activity: &Activity,
+        local: &dyn Environment,
+    ) -> Option<Error> {
         let naming = &self.naming;
         let mut waits = activity.waiting.iter();
-        let (farewell, call) = waits.find_map(|wait| {
-            let needs_it = |rank| match &self.complaint {
+        let (departure, call) = waits.find_map(|wait| {
+            let needs_it = |rank| match &self.own_failure {
                 Some(Question::LinkLost { peer, .. }) => *peer == Some(rank),
                 _ => false,
             };
@@ -88,14 +92,14 @@ impl Watch {
             "{} cannot finish {}: {}, {}, {}",
             naming.one(naming.rank),
             naming.translate(call),
-            naming.one(farewell.rank),
-            local.whereabouts(farewell.rank),
-            farewell.describe(naming),
+            naming.one(departure.rank),
+            local.location(departure.rank),
+            departure.describe(naming),
         );
         Some(naming.error(ErrorKind::PeerLost, message))
     }
 
-    pub(super) fn report_progress(&mut self, activity: &Activity, local: &dyn Surroundings) {
+    pub(super) fn report_progress(&mut self, activity: &Activity, local: &dyn Environment) {
         let Some(last) = activity.last.map(|it| it.call).filter(|it| Some(*it) != self.published)
         else {
             return;
