@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import rsccl
 from harness.commands import ROOT
+from rsccl import _cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -159,3 +160,22 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"^\|.*\]\(docs/(.+?\.md)\)", PAGES[0].read_text(), re.M))
+    assert listed == {page.name for page in PAGES[1:]}
+
+
+def test_the_readme_repeats_only_figures_of_the_benchmarks():
+    def figures(text):
+        cells = re.findall(r"\| ([^|]*)", "".join(re.findall(r"^\|[^|]*(\|.*)", text, re.M)))
+        return set(re.findall(r"\d[\d,.]*\d", " ".join(cells)))
+
+    headline = figures(PAGES[0].read_text().split("## Speed")[1].split("## ")[0])
+    assert headline and headline <= figures((ROOT / "docs/benchmarks.md").read_text())
+
+
+def test_every_command_has_a_section():
+    sections = re.findall(r"^## `rsccl (\w+)`", (ROOT / "docs/commands.md").read_text(), re.M)
+    assert sorted(sections) == sorted(_cli.COMMANDS)

@@ -1,4 +1,4 @@
-"""Reads trace files, and joins those of one job. docs/troubleshooting.md gives the format."""
+"""Reads trace files, and joins those of one job. docs/formats.md gives the format."""
 
 from __future__ import annotations
 
