@@ -6,9 +6,9 @@ use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
 
-struct Line;
+struct LogFormat;
 
-impl<S, N> FormatEvent<S, N> for Line
+impl<S, N> FormatEvent<S, N> for LogFormat
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
@@ -28,6 +28,6 @@ where
 pub fn start() -> rsccl_engine::Result<()> {
     let logger = tracing_subscriber::fmt().with_max_level(rsccl_engine::log_level()?);
     // It fails only if this extension was initialised before.
-    let _ = logger.with_writer(std::io::stderr).event_format(Line).try_init();
+    let _ = logger.with_writer(std::io::stderr).event_format(LogFormat).try_init();
     Ok(())
 }

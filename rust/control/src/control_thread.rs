@@ -1,17 +1,19 @@
 //! The one control thread of a process. It runs while any group of two or more ranks exists.
 
+use crate::failure::fail;
+use crate::joiner::Joiner;
 use crate::manager::{ConnectionManager, WAKER};
 use crate::peer_info::MemberId;
+use crate::per_process::PerProcess;
 use crate::process::{Health, Process};
-use crate::record::Globals;
-use crate::runner::{Joiner, Notice, Runner};
+use crate::runner::{Notice, Runner};
 use mio::{Events, Poll, Waker};
 use parking_lot::{Condvar, Mutex};
 use rsccl_core::watch::{Environment, HealthMonitor, TICK};
 use rsccl_core::{Error, Result};
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -41,7 +43,8 @@ pub struct State {
 
 impl ControlThread {
     pub fn acquire() -> Result<Arc<Self>> {
-        let mut current = Globals::get().control.lock();
+        static CURRENT: PerProcess<Mutex<Weak<ControlThread>>> = PerProcess::new();
+        let mut current = CURRENT.get().lock();
         let control = current.upgrade().map_or_else(|| Self::start().map(Arc::new), Ok)?;
         *current = Arc::downgrade(&control);
         Ok(control)
@@ -117,7 +120,7 @@ impl Shared {
         drop(state);
         for notice in notices {
             match notice {
-                Notice::Failure(record, error) => record.fail(error),
+                Notice::Failure(record, error) => fail(&record, error),
                 Notice::Warning(text) => tracing::warn!("{text}"),
             }
         }

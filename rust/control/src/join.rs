@@ -3,11 +3,12 @@
 //! Each rank writes one key and reads its parent's. Only when time runs out does anyone read more.
 
 use crate::control_thread::ControlThread;
+use crate::joiner::Joiner;
 use crate::member::Member;
 use crate::peer_info::{Contact, MemberId, Peer, PeerInfo, encode};
 use crate::process::Process;
 use crate::record::Record;
-use crate::runner::{Joiner, Runner};
+use crate::runner::Runner;
 use rsccl_core::watch::{GroupInfo, Naming, Rendezvous};
 use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster, Store};
 use rsccl_net::{host_id, host_name, random};

@@ -6,10 +6,13 @@
 mod clock;
 mod connection;
 mod control_thread;
+mod failure;
 mod join;
+mod joiner;
 mod manager;
 mod member;
 mod peer_info;
+mod per_process;
 mod process;
 mod record;
 mod runner;

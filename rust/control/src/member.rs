@@ -1,4 +1,5 @@
 use crate::control_thread::ControlThread;
+use crate::failure::fail;
 use crate::peer_info::MemberId;
 use crate::record::{OnFailure, Record};
 use crate::{Ticket, clock, trace};
@@ -97,7 +98,7 @@ impl Supervisor for Member {
                 control.drive(member, |monitor, _| monitor.fail(fallback.clone()));
             }
         }
-        self.record.fail(fallback.clone());
+        fail(&self.record, fallback.clone());
         self.failure().cloned().unwrap_or(fallback)
     }
 }

@@ -1,9 +1,11 @@
 //! Writes this process's record of recent operations, in the format that `rsccl trace` reads.
 
 use crate::clock;
-use crate::record::{Globals, Record};
+use crate::per_process::PerProcess;
+use crate::record::{REGISTRY, Record};
+use parking_lot::Mutex;
 use rsccl_core::watch::{Entry, NumberedCall, Timestamp};
-use rsccl_core::{DeviceKind, Error, Rank, Result};
+use rsccl_core::{Error, Rank, Result};
 use serde::Serialize;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -15,6 +17,8 @@ use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
 const FORMAT_VERSION: u32 = 1;
+
+pub static WRITER: PerProcess<Mutex<Writer>> = PerProcess::new();
 
 #[derive(Serialize)]
 struct Trace<'a> {
@@ -66,9 +70,9 @@ pub fn trace_directory() -> PathBuf {
 
 /// Writes the record of all of this process's groups, and returns the file's path.
 pub fn dump_trace(directory: Option<&Path>) -> Result<PathBuf> {
-    let globals = Globals::get();
-    let mut records = globals.groups.lock().clone();
-    for (failed, _) in globals.failures.lock().iter() {
+    let registry = REGISTRY.get();
+    let mut records = registry.groups.lock().clone();
+    for (failed, _) in registry.failures.lock().iter() {
         if !records.iter().any(|record| Arc::ptr_eq(record, failed)) {
             records.insert(0, failed.clone());
         }
@@ -102,7 +106,7 @@ fn group(record: &Record, wall_time: impl Fn(Timestamp) -> u64) -> Group<'_> {
     let operation = |(Entry { call, began, .. }, ended): (Entry, Option<Timestamp>)| {
         let NumberedCall { device, number, signature } = call;
         Operation {
-            device: if device == DeviceKind::Gpu { "gpu" } else { "cpu" },
+            device: device.into(),
             number,
             kind: signature.kind.name(),
             call: signature.to_string(),
@@ -174,7 +178,7 @@ impl Writer {
 
 /// Waits until the trace of every failure so far is on disk.
 pub fn finish_writing() {
-    let thread = Globals::get().writer.lock().thread.take();
+    let thread = WRITER.get().lock().thread.take();
     if let Some(thread) = thread {
         let _ = thread.join();
     }
@@ -183,7 +187,7 @@ pub fn finish_writing() {
 fn write_while_wanted() {
     let mut written = None;
     loop {
-        let mut writer = Globals::get().writer.lock();
+        let mut writer = WRITER.get().lock();
         writer.is_running = std::mem::take(&mut writer.is_wanted);
         if !writer.is_running {
             break;

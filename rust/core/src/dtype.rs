@@ -1,59 +1,91 @@
 //! Element types and the reductions defined on them.
 
 use serde::{Deserialize, Serialize};
-use std::fmt;
+use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
-macro_rules! dtypes {
-    ($($variant:ident $name:literal $size:literal,)*) => {
-        /// An element type. The `Bits` types stand for anything that moves but has no arithmetic.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-        #[repr(u8)]
-        pub enum DType { $($variant,)* }
-
-        impl DType {
-            /// Every type, indexed by its discriminant.
-            pub const ALL: &[Self] = &[$(Self::$variant,)*];
-
-            /// Bytes per element.
-            pub const fn size(self) -> usize {
-                match self { $(Self::$variant => $size,)* }
-            }
-
-            /// The name that torch gives the type.
-            pub const fn name(self) -> &'static str {
-                match self { $(Self::$variant => $name,)* }
-            }
-        }
-    };
-}
-
-dtypes! {
-    Bool "bool" 1,
-    U8 "uint8" 1,
-    I8 "int8" 1,
-    U16 "uint16" 2,
-    I16 "int16" 2,
-    U32 "uint32" 4,
-    I32 "int32" 4,
-    U64 "uint64" 8,
-    I64 "int64" 8,
-    F8E4M3 "float8_e4m3fn" 1,
-    F8E5M2 "float8_e5m2" 1,
-    F8E4M3Fnuz "float8_e4m3fnuz" 1,
-    F8E5M2Fnuz "float8_e5m2fnuz" 1,
-    F16 "float16" 2,
-    BF16 "bfloat16" 2,
-    F32 "float32" 4,
-    F64 "float64" 8,
-    C32 "complex32" 4,
-    C64 "complex64" 8,
-    C128 "complex128" 16,
-    Bits8 "bits8" 1,
-    Bits16 "bits16" 2,
-    Bits32 "bits32" 4,
+/// An element type. The `Bits` types stand for anything that moves but has no arithmetic.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+)]
+#[strum(const_into_str, serialize_all = "lowercase")]
+#[repr(u8)]
+pub enum DType {
+    Bool,
+    #[strum(to_string = "uint8")]
+    U8,
+    #[strum(to_string = "int8")]
+    I8,
+    #[strum(to_string = "uint16")]
+    U16,
+    #[strum(to_string = "int16")]
+    I16,
+    #[strum(to_string = "uint32")]
+    U32,
+    #[strum(to_string = "int32")]
+    I32,
+    #[strum(to_string = "uint64")]
+    U64,
+    #[strum(to_string = "int64")]
+    I64,
+    #[strum(to_string = "float8_e4m3fn")]
+    F8E4M3,
+    #[strum(to_string = "float8_e5m2")]
+    F8E5M2,
+    #[strum(to_string = "float8_e4m3fnuz")]
+    F8E4M3Fnuz,
+    #[strum(to_string = "float8_e5m2fnuz")]
+    F8E5M2Fnuz,
+    #[strum(to_string = "float16")]
+    F16,
+    #[strum(to_string = "bfloat16")]
+    BF16,
+    #[strum(to_string = "float32")]
+    F32,
+    #[strum(to_string = "float64")]
+    F64,
+    #[strum(to_string = "complex32")]
+    C32,
+    #[strum(to_string = "complex64")]
+    C64,
+    #[strum(to_string = "complex128")]
+    C128,
+    Bits8,
+    Bits16,
+    Bits32,
 }
 
 impl DType {
+    /// Every type, indexed by its discriminant.
+    pub const ALL: &[Self] = Self::VARIANTS;
+
+    /// Bytes per element.
+    pub const fn size(self) -> usize {
+        use DType::*;
+        match self {
+            Bool | U8 | I8 | F8E4M3 | F8E5M2 | F8E4M3Fnuz | F8E5M2Fnuz | Bits8 => 1,
+            U16 | I16 | F16 | BF16 | Bits16 => 2,
+            U32 | I32 | F32 | C32 | Bits32 => 4,
+            U64 | I64 | F64 | C64 => 8,
+            C128 => 16,
+        }
+    }
+
+    /// The name that torch gives the type.
+    pub const fn name(self) -> &'static str {
+        self.into_str()
+    }
+
     pub const fn is_integer(self) -> bool {
         use DType::*;
         matches!(self, U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64)
@@ -89,15 +121,12 @@ impl DType {
     }
 }
 
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
 /// How the ranks' elements combine. Integers wrap, and their average rounds toward zero.
 /// On `bool`, sum and maximum are OR; product and minimum are AND.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, Display, VariantArray,
+)]
+#[strum(serialize_all = "UPPERCASE")]
 #[repr(u8)]
 pub enum ReduceOp {
     #[default]
@@ -106,35 +135,20 @@ pub enum ReduceOp {
     Product,
     Min,
     Max,
+    #[strum(to_string = "BAND")]
     BitAnd,
+    #[strum(to_string = "BOR")]
     BitOr,
+    #[strum(to_string = "BXOR")]
     BitXor,
     /// Each rank scales its input by its own [`Factor`], then the ranks sum.
+    #[strum(to_string = "PREMUL_SUM")]
     PreMulSum,
 }
 
 impl ReduceOp {
     /// Every reduction, indexed by its discriminant.
-    pub const ALL: &[Self] = {
-        use ReduceOp::*;
-        &[Sum, Avg, Product, Min, Max, BitAnd, BitOr, BitXor, PreMulSum]
-    };
-}
-
-impl fmt::Display for ReduceOp {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Sum => "SUM",
-            Self::Avg => "AVG",
-            Self::Product => "PRODUCT",
-            Self::Min => "MIN",
-            Self::Max => "MAX",
-            Self::BitAnd => "BAND",
-            Self::BitOr => "BOR",
-            Self::BitXor => "BXOR",
-            Self::PreMulSum => "PREMUL_SUM",
-        })
-    }
+    pub const ALL: &[Self] = Self::VARIANTS;
 }
 
 /// The scale of [`ReduceOp::PreMulSum`]. Ranks may pass different ones.

@@ -5,12 +5,12 @@ use crate::p2p::Transfers;
 use crate::peer_info::{PeerInfo, Placement, Sharing};
 use crate::progress::{ProgressEngine, note_local_ranks};
 use crate::reduce::Isa;
-use crate::shm::{Doorbell, Mapping, Offer, OwnDoorbell, ShmDomain};
-use crate::tcp::{ConnectionManager, Network};
+use crate::shm::{Doorbell, Mapping, Offer, OwnDoorbell, ShmDomain, Topics};
 use crate::transport::Transport;
 use rsccl_core::schedule::{Layout, Schedule};
 use rsccl_core::{Error, Interrupt, Result, Roster, Supervisor};
 use rsccl_net::Listener;
+use rsccl_net::tcp::{ConnectionManager, Network, Traffic};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -66,7 +66,7 @@ impl Endpoint {
         interrupt: Interrupt,
     ) -> Result<Transport> {
         let placement = Placement::of(roster)?;
-        let description = format!("{}\nreductions: {}", placement.describe(), Isa::best().name());
+        let description = format!("{}\nreductions: {}", placement.describe(), Isa::best());
         note_local_ranks(placement.ranks_on_this_machine());
         let socket_ids = placement.socket_ids();
         let Placement { peers, topology, layout, .. } = placement;
@@ -86,7 +86,14 @@ impl Endpoint {
             domain.layout.scratch = scratch.addr();
             domain._mappings.push(scratch);
             let listeners = peers.iter().map(|info| info.listener).collect();
-            let started = Network::start(self.listener, listeners, roster, doorbell.clone());
+            let doorbell = doorbell.clone();
+            let wake = move |traffic| {
+                doorbell.ring(match traffic {
+                    Traffic::Collectives => Topics::COLLECTIVES,
+                    Traffic::Transfers => Topics::TRANSFERS,
+                })
+            };
+            let started = Network::start(self.listener, listeners, roster, wake);
             network = Some(started.map_err(|e| Error::system("starting the TCP transport", e))?);
         }
 

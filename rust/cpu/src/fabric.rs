@@ -3,12 +3,12 @@
 use crate::prefetch;
 use crate::reduce::{Isa, Job, convert};
 use crate::shm::{Rounds, ShmDomain};
-use crate::tcp::{ConnectionManager, Messages};
 use rsccl_core::quantized::Conversion;
 use rsccl_core::schedule::{
     Envelope, Fabric, Fault, Form, Reduction, RoundHeader, Span, Step, Term, Topology,
 };
 use rsccl_core::{DType, Rank, ReduceOp};
+use rsccl_net::tcp::{ConnectionManager, Messages};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

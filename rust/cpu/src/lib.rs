@@ -6,11 +6,12 @@ mod fabric;
 mod p2p;
 mod peer_info;
 mod pipe;
+mod poll;
 mod prefetch;
 mod progress;
 mod reduce;
 mod shm;
-mod tcp;
+mod ticket;
 mod transport;
 
 pub use endpoint::{Config, Endpoint};

@@ -1,8 +1,8 @@
 //! A two-way stream of bytes that never blocks, whatever carries it.
 
 use crate::shm::{Mapping, Ring, Rounds, ShmDomain, Topics};
-use crate::tcp::Socket;
 use rsccl_core::schedule::Span;
+use rsccl_net::tcp::Socket;
 use std::io;
 use std::sync::Arc;
 

@@ -1,7 +1,7 @@
 use crate::progress::ProgressEngine;
-use crate::tcp::Network;
 use parking_lot::Mutex;
 use rsccl_core::{Completion, Error, Interrupt, Op, Outcome, Result};
+use rsccl_net::tcp::Network;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 

@@ -94,7 +94,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let [_, name, dtype, mode, bytes, runs] = command.split(' ').collect::<Vec<_>>()[..] else {
             return Err(format!("not a command: {command}").into());
         };
-        let dtype = *DType::ALL.iter().find(|it| it.name() == dtype).ok_or("unknown dtype")?;
+        let dtype = dtype.parse::<DType>()?;
         let (bytes, runs): (usize, usize) = (bytes.parse()?, runs.parse()?);
         let [whole, other] = memory.each_mut().map(|lines| {
             lines.resize(bytes.div_ceil(size_of::<CacheLine>()), CacheLine([0; 64]));

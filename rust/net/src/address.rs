@@ -1,6 +1,7 @@
 //! Which of this host's addresses the other ranks should dial.
 
-use crate::{machine_id, setting};
+use crate::machine_id;
+use crate::settings::setting;
 use parking_lot::Mutex;
 use rsccl_core::{Error, Result};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs, UdpSocket};

@@ -6,13 +6,17 @@
 //! dialer:   proof
 //! ```
 //!
-//! A greeting is a magic number, a version and a nonce. A proof is a keyed hash of the sender's role,
-//! both greetings and the claim. The layout must never change: it is how versions tell each other apart.
+//! A greeting is a magic number, a version and a nonce. A proof is a keyed hash of the sender's
+//! role, both greetings and the claim. The layout must never change: it is how versions tell each
+//! other apart.
 
-use crate::{VERSION, random};
+use crate::random;
 use rsccl_core::Rank;
 use std::io::{self, Read, Write};
 use std::ops::Range;
+
+/// Ranks work together only if this is equal.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub type Secret = [u8; 32];
 

@@ -1,9 +1,10 @@
+use crate::settings::setting;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 /// Equal for ranks that may share memory: `RSCCL_HOST_ID`, else `NCCL_HOSTID`, else [`machine_id`].
 pub fn host_id() -> String {
-    crate::setting(&["RSCCL_HOST_ID", "NCCL_HOSTID"]).map_or_else(machine_id, |(_, id)| id)
+    setting(&["RSCCL_HOST_ID", "NCCL_HOSTID"]).map_or_else(machine_id, |(_, id)| id)
 }
 
 /// Equal for processes on one running kernel and in one network namespace, whatever the settings

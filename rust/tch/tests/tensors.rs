@@ -15,8 +15,12 @@ fn on_two_ranks(body: fn(Communicator)) {
     let threads = [0, 1].map(|rank| {
         std::thread::spawn(move || {
             let store = TcpStore::connect("127.0.0.1", port, "", timeout).unwrap();
-            let seat = Membership { name: "tensors".into(), rank, global_ranks: vec![0, 1] };
-            body(Group::join(Arc::new(store), seat, timeout, Options::default()).unwrap().into());
+            let membership = Membership { name: "tensors".into(), rank, global_ranks: vec![0, 1] };
+            body(
+                Group::join(Arc::new(store), membership, timeout, Options::default())
+                    .unwrap()
+                    .into(),
+            );
         })
     });
     threads.into_iter().for_each(|thread| thread.join().unwrap());

@@ -1,8 +1,7 @@
 //! One collective in progress, and the two ways in which it waits: rounds and messages.
 
 use super::{
-    Envelope, Fabric, Layout, PackedSignature, Reduction, RoundHeader, Schedule, Span, Step,
-    Topology,
+    Envelope, Fabric, Layout, PackedSignature, Reduction, RoundHeader, Span, Step, Topology,
 };
 use crate::{Factor, Op, Rank, Signature};
 use std::future::poll_fn;
@@ -24,8 +23,14 @@ pub(super) struct Collective<'a, F> {
 
 impl<'a, F: Fabric> Collective<'a, F> {
     #[inline]
-    pub fn new(schedule: &'a mut Schedule<F>, op: &Op) -> Self {
-        let Schedule { fabric, topology, layout, round, words } = schedule;
+    pub fn new(
+        fabric: &'a mut F,
+        topology: &'a Topology,
+        layout: &'a Layout,
+        round: &'a mut u64,
+        words: &'a mut [u64],
+        op: &Op,
+    ) -> Self {
         let Factor::Host(factor) = op.factor else {
             unreachable!("a CPU operation has its factor on the host")
         };

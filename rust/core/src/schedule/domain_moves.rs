@@ -1,6 +1,7 @@
 //! Moving bytes among the members of a domain. Each of these takes at least one round.
 
-use super::{Collective, Fabric, Layout, Span, Step};
+use super::collective::Collective;
+use super::{Fabric, Layout, Span, Step};
 
 impl<F: Fabric> Collective<'_, F> {
     /// Every member's `input` arrives in everyone's `part(member)`.

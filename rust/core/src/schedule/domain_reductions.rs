@@ -1,7 +1,8 @@
 //! Reductions among the members of a domain. Whoever reduces an element folds the members' values
 //! in rank order, so the bits do not depend on who that is. Each takes at least one round.
 
-use super::{Collective, Fabric, Form, Span, Step, Term};
+use super::collective::Collective;
+use super::{Fabric, Form, Span, Step, Term};
 use std::iter::once;
 
 impl<F: Fabric> Collective<'_, F> {

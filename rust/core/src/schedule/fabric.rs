@@ -1,20 +1,9 @@
 //! What a schedule asks of the machine.
 
-use super::{Envelope, PackedSignature, Span};
+use super::{Envelope, PackedSignature, Span, Step};
 use crate::quantized::Conversion;
-use crate::{DType, Error, Rank, ReduceOp};
+use crate::{DType, Rank, ReduceOp};
 use std::task::Poll;
-
-/// Why a schedule stopped early.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Fault {
-    Mismatch(Error),
-    /// The driver gave up while the schedule was waiting for these ranks.
-    Stalled(Vec<Rank>),
-    LinkLost(Rank, String),
-}
-
-pub type Step = Result<(), Box<Fault>>;
 
 /// What a rank tells its domain at the end of a round.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

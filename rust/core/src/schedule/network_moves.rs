@@ -1,6 +1,7 @@
 //! Moving bytes across domains. A byte enters each domain that needs it once.
 
-use super::{Collective, Fabric, Span, Step};
+use super::collective::Collective;
+use super::{Fabric, Span, Step};
 use crate::Rank;
 
 /// How many peers a pairwise exchange sends to at a time.

@@ -4,8 +4,9 @@
 //! extra domain into its proxy, then the virtual ranks in pairs, pairs of pairs and so on. Which
 //! rank does an addition varies with the size; the operands do not. Sums travel unrounded.
 
+use super::collective::Collective;
 use super::topology::Butterfly;
-use super::{Collective, Fabric, Form, Span, Step, Term};
+use super::{Fabric, Form, Span, Step, Term};
 use crate::{Rank, ReduceOp};
 use std::iter::once;
 use std::ops::Range;

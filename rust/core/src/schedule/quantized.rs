@@ -1,6 +1,7 @@
 //! The lossy reductions: the stages of a [`Plan`], within one call and under its signature.
 
-use super::{Collective, Fabric, Span, Step};
+use super::collective::Collective;
+use super::{Fabric, Span, Step};
 use crate::quantized::{Plan, Stage};
 use crate::{Kind, Op, Parts, Rank};
 

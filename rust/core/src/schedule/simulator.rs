@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::quantized::Conversion;
-use crate::{DType, ReduceOp};
+use crate::{DType, Op, Rank, ReduceOp};
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::pin::Pin;

@@ -1,6 +1,6 @@
 use super::simulator::{DTYPE, Job, REDUCE, SMALL, World, add, round};
 use super::*;
-use crate::{Algorithm, Buffer, Signature};
+use crate::{Algorithm, Buffer, Kind, Op, Parts, Rank, Signature};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

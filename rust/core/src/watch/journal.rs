@@ -1,10 +1,11 @@
 //! One rank's record of its calls in one group. Every call passes through here.
 
+use super::NumberedCall;
 use super::audit::{Channel, Check};
 use crate::{DeviceKind, Kind, Op, Parts, Rank, Signature};
 use serde::{Deserialize, Serialize};
+use slab::Slab;
 use std::collections::{BTreeMap, VecDeque};
-use std::fmt;
 use std::time::Duration;
 
 /// How many finished calls are remembered.
@@ -23,27 +24,6 @@ pub struct Now {
 impl Now {
     pub fn since(self, stamp: Timestamp) -> Duration {
         Duration::from_secs_f64(self.stamp.saturating_sub(stamp) as f64 * self.seconds_per_tick)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NumberedCall {
-    pub device: DeviceKind,
-    /// Counts from one: among the device's collectives, or its sends to or receives from this peer.
-    pub number: u64,
-    pub signature: Signature,
-}
-
-impl NumberedCall {
-    pub fn is_collective(&self) -> bool {
-        !self.signature.kind.is_point_to_point()
-    }
-}
-
-impl fmt::Display for NumberedCall {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let device = if self.device == DeviceKind::Gpu { "GPU " } else { "" };
-        write!(f, "{device}{} #{}", self.signature, self.number)
     }
 }
 
@@ -110,8 +90,7 @@ pub struct Journal {
     advanced: [Timestamp; 2],
     /// By peer, then one more for receives from any source. Empty until the first is needed.
     transfers: Vec<Transfers>,
-    pending: Vec<Option<Entry>>,
-    free_slots: Vec<usize>,
+    pending: Slab<Entry>,
     history: VecDeque<(Entry, Timestamp)>,
     unchecked: Vec<Check>,
 }
@@ -124,8 +103,7 @@ impl Journal {
             collectives: [0; 2],
             advanced: [0; 2],
             transfers: Vec::new(),
-            pending: Vec::new(),
-            free_slots: Vec::new(),
+            pending: Slab::new(),
             history: VecDeque::new(),
             unchecked: Vec::new(),
         }
@@ -150,22 +128,17 @@ impl Journal {
         if device == DeviceKind::Gpu && self.size > 1 {
             self.queue_checks(call, op);
         }
-        let slot = self.free_slots.pop().unwrap_or_else(|| {
-            self.pending.push(None);
-            self.pending.len() - 1
-        });
-        self.pending[slot] = Some(Entry { call, timeout, began });
+        let slot = self.pending.insert(Entry { call, timeout, began });
         Ticket { slot: slot as u32, began: began as u32 }
     }
 
     #[inline]
     pub fn end(&mut self, ticket: Ticket, ended: Timestamp) {
-        let slot = self.pending.get_mut(ticket.slot as usize);
-        let Some(entry) = slot.and_then(|slot| slot.take_if(|it| it.began as u32 == ticket.began))
-        else {
+        let slot = ticket.slot as usize;
+        if self.pending.get(slot).is_none_or(|it| it.began as u32 != ticket.began) {
             return;
-        };
-        self.free_slots.push(ticket.slot as usize);
+        }
+        let entry = self.pending.remove(slot);
         if entry.call.is_collective() {
             self.advanced[entry.call.device as usize] = ended;
         }
@@ -190,13 +163,13 @@ impl Journal {
     /// Recent finished calls with their ends, then the unfinished ones.
     pub fn entries(&self) -> impl Iterator<Item = (Entry, Option<Timestamp>)> {
         let finished = self.history.iter().map(|&(entry, ended)| (entry, Some(ended)));
-        finished.chain(self.pending.iter().flatten().map(|&entry| (entry, None)))
+        finished.chain(self.pending.iter().map(|(_, &entry)| (entry, None)))
     }
 
     pub fn activity(&self, now: Now) -> Activity {
         let mut last = self.history.back().map(|(entry, _)| entry);
         let mut heads = BTreeMap::new();
-        for entry in self.pending.iter().flatten() {
+        for (_, entry) in &self.pending {
             let NumberedCall { device, number, signature } = entry.call;
             let direction = (signature.kind == Kind::Send, signature.peer);
             let queue = (device as u8, (!entry.call.is_collective()).then_some(direction));
@@ -222,7 +195,7 @@ impl Journal {
 
     /// The first unfinished call that looks like this.
     pub fn find(&self, device: DeviceKind, signature: &Signature) -> Option<NumberedCall> {
-        let calls = self.pending.iter().flatten().map(|entry| entry.call);
+        let calls = self.pending.iter().map(|(_, entry)| entry.call);
         calls
             .filter(|it| it.device == device && it.signature == *signature)
             .min_by_key(|it| it.number)

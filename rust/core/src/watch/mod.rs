@@ -4,7 +4,9 @@
 
 mod audit;
 mod blame;
+mod call;
 mod departures;
+mod environment;
 mod inquiry;
 mod journal;
 mod message;
@@ -17,10 +19,12 @@ mod tests;
 
 pub use audit::Check;
 pub use blame::STUCK_AFTER;
+pub use call::NumberedCall;
+pub use environment::Environment;
 pub use journal::{
-    Activity, Aged, Entry, Journal, Now, NumberedCall, SharedJournal, Ticket, Timestamp, Transfers,
+    Activity, Aged, Entry, Journal, Now, SharedJournal, Ticket, Timestamp, Transfers,
 };
 pub use message::{Action, Elsewhere, GroupInfo, Loss, Message, Round, Silence, Status};
-pub use monitor::{Environment, FINDING_LASTS, HealthMonitor, TICK};
+pub use monitor::{FINDING_LASTS, HealthMonitor, TICK};
 pub use naming::Naming;
 pub use rendezvous::Rendezvous;

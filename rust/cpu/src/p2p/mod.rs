@@ -9,73 +9,23 @@ mod receiver;
 mod sender;
 #[cfg(test)]
 mod tests;
+mod transfer;
+
+pub use transfer::{Progress, Transfer};
 
 use crate::pipe::Pipe;
-use crate::progress::{Effort, Ticket};
+use crate::poll::Effort;
 use crate::shm::ShmDomain;
-use crate::tcp::{ConnectionManager, Link};
-use frame::Label;
 use receiver::{Posted, Receiver};
-use rsccl_core::schedule::{Span, Topology};
-use rsccl_core::{DeviceKind, Error, Kind, Op, Rank, Signature, Symptom};
+use rsccl_core::schedule::Topology;
+use rsccl_core::{DeviceKind, Error, Kind, Rank, Symptom};
+use rsccl_net::tcp::{ConnectionManager, Link};
 use sender::Sender;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-/// How many reads or writes one channel gets before the next has its turn.
-const STEPS_PER_TURN: usize = 8;
 const CHANNEL_TO_SELF: usize = 128 * 1024;
-
-/// A send or receive. Its buffer is valid for as long as it exists.
-pub struct Transfer {
-    call: Signature,
-    buffer: Span,
-    since: Instant,
-    timeout: Duration,
-    ticket: Ticket,
-}
-
-impl Transfer {
-    /// # Safety
-    /// The buffer of `op` stays valid until the ticket is finished or the transfer is dropped.
-    pub unsafe fn new(op: &Op, timeout: Duration, ticket: Ticket) -> Self {
-        let side = if op.kind == Kind::Send { &op.input } else { &op.output };
-        let buffer = Span::of(side.whole(), op.dtype);
-        Self { call: Signature::of(op), buffer, since: Instant::now(), timeout, ticket }
-    }
-
-    pub fn ticket(&self) -> &Ticket {
-        &self.ticket
-    }
-
-    fn label(&self) -> Label {
-        Label { tag: self.call.tag, dtype: self.call.dtype, bytes: self.buffer.len as u64 }
-    }
-
-    fn takes(&self, source: Rank) -> bool {
-        self.call.peer().is_none_or(|peer| peer == source)
-    }
-
-    fn matches(&self, source: Rank, label: &Label) -> bool {
-        self.call.tag == label.tag && self.takes(source)
-    }
-}
-
-/// What one turn achieved.
-#[derive(Default)]
-pub struct Progress {
-    pub moved: bool,
-    pub finished: usize,
-}
-
-impl Progress {
-    fn finish(&mut self, transfer: Transfer, source: Option<Rank>) {
-        self.moved = true;
-        self.finished += 1;
-        transfer.ticket.succeed(source);
-    }
-}
 
 /// All of one rank's channels.
 pub struct Transfers {

@@ -4,11 +4,11 @@
 //! message never holds up another.
 
 use super::frame::{Frame, FrameReader, Label, MAX_OFFERS, OutgoingFrame, WINDOW, malformed};
-use super::{Progress, STEPS_PER_TURN, Transfer};
+use super::transfer::{Progress, STEPS_PER_TURN, Transfer};
 use crate::pipe::Pipe;
-use crate::shm::Topics;
 use rsccl_core::schedule::{Span, calls_differ};
 use rsccl_core::{Error, Kind, Rank, Result, Signature};
+use rsccl_net::tcp::Traffic;
 use std::collections::VecDeque;
 use std::io;
 
@@ -77,7 +77,7 @@ impl Receiver {
 
     pub fn watch(&self) {
         if let Pipe::Socket(socket) = &self.pipe {
-            socket.watch(Topics::TRANSFERS, true, !self.answers.is_empty());
+            socket.watch(Traffic::Transfers, true, !self.answers.is_empty());
         }
     }
 

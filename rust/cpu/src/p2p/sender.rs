@@ -1,10 +1,10 @@
 //! The sending end of the channel to one peer.
 
 use super::frame::{EAGER_BYTES, Frame, FrameReader, MAX_OFFERS, OutgoingFrame, WINDOW, malformed};
-use super::{Progress, STEPS_PER_TURN, Transfer};
+use super::transfer::{Progress, STEPS_PER_TURN, Transfer};
 use crate::pipe::Pipe;
-use crate::shm::Topics;
 use rsccl_core::schedule::Span;
+use rsccl_net::tcp::Traffic;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
@@ -49,7 +49,11 @@ impl Sender {
             socket.set_low_water_mark(Some(self.written - end));
             self.has_low_water_mark = true;
         }
-        socket.watch(Topics::TRANSFERS, true, self.has_low_water_mark || !self.outgoing.is_empty());
+        socket.watch(
+            Traffic::Transfers,
+            true,
+            self.has_low_water_mark || !self.outgoing.is_empty(),
+        );
     }
 
     pub fn advance(&mut self, progress: &mut Progress) -> io::Result<()> {

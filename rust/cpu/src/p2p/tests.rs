@@ -2,8 +2,11 @@
 
 use super::frame::{EAGER_BYTES, FRAME_BYTES, Frame, Label, MAX_OFFERS, WINDOW};
 use super::*;
+use crate::ticket::Ticket;
 use proptest::prelude::*;
-use rsccl_core::{Buffer, Completion, DType, Parts};
+use rsccl_core::schedule::Span;
+use rsccl_core::{Buffer, Completion, DType, Op, Parts};
+use std::time::Duration;
 
 const GUARD: usize = 8;
 

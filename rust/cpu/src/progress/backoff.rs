@@ -1,6 +1,6 @@
 //! How a driver passes the time until there is something to do.
 
-use super::{Effort, Turn};
+use crate::poll::{Effort, Turn};
 use crate::shm::{Doorbell, Topics};
 use std::cell::Cell;
 use std::sync::atomic::AtomicBool;

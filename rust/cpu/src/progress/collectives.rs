@@ -1,7 +1,8 @@
 //! Running collectives, one at a time.
 
-use super::{Effort, Ticket};
 use crate::fabric::{HostFabric, PollState};
+use crate::poll::Effort;
+use crate::ticket::Ticket;
 use rsccl_core::schedule::{Fault, Schedule, Step};
 use rsccl_core::{DeviceKind, Op, Signature, Symptom};
 use std::pin::Pin;

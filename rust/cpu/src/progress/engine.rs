@@ -1,11 +1,12 @@
 //! A group's pending work and its health, shared by all drivers.
 
 use super::collectives::{Queued, Running, TokenCell};
-use super::worker::Handoff;
-use super::{Effort, Ticket, Turn};
+use super::handoff::Handoff;
 use crate::fabric::{HostFabric, PollState};
 use crate::p2p::{Progress, Transfer, Transfers};
+use crate::poll::{Effort, Turn};
 use crate::shm::{OwnDoorbell, Topics};
+use crate::ticket::Ticket;
 use parking_lot::Mutex;
 use rsccl_core::schedule::Schedule;
 use rsccl_core::{Completion, Done, Error, ErrorKind, Op, Result, Supervisor, Symptom};

@@ -2,7 +2,8 @@
 
 use super::collectives::{Clock, Token};
 use super::engine::contain_panic;
-use super::{Backoff, ProgressEngine, SLICE, Turn};
+use super::{Backoff, ProgressEngine, SLICE};
+use crate::poll::Turn;
 use crate::shm::Topics;
 use rsccl_core::{Done, Error, Interrupt, Op, Outcome, Signature, Symptom};
 use std::pin::pin;

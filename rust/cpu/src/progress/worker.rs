@@ -4,55 +4,20 @@
 //! submit. As long as they do, the worker is not woken: it naps, and takes over only what it finds
 //! left alone. When the group falls silent it sleeps for good.
 
-use super::{Backoff, ProgressEngine, SLICE, Turn};
+use super::{Backoff, ProgressEngine, SLICE};
+use crate::poll::Turn;
 use crate::shm::Topics;
-use parking_lot::Mutex;
 use rsccl_core::{Error, Result};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle, Thread};
-use std::time::{Duration, Instant};
+use std::thread;
+use std::time::Duration;
 
 /// A waiter that comes this soon after work was left is prompt.
 const PROMPT: Duration = Duration::from_micros(100);
 const NAP: Duration = Duration::from_millis(1);
 /// How long after work was last left the worker keeps napping.
 const NAPS_END: Duration = Duration::from_millis(20);
-
-pub(super) struct Handoff {
-    waiters: AtomicUsize,
-    epoch: Instant,
-    /// When work was last left without a waiter, in nanoseconds since the epoch.
-    left_at: AtomicU64,
-    waiters_are_prompt: AtomicBool,
-    /// The last waiter gave up asleep and nothing was submitted since, so the next need not spin.
-    stalled: AtomicBool,
-    napping: AtomicBool,
-    stopping: AtomicBool,
-    worker: OnceLock<Thread>,
-    handle: Mutex<Option<JoinHandle<()>>>,
-}
-
-impl Handoff {
-    pub fn new() -> Self {
-        Self {
-            waiters: AtomicUsize::new(0),
-            epoch: Instant::now(),
-            left_at: AtomicU64::new(0),
-            waiters_are_prompt: AtomicBool::new(false),
-            stalled: AtomicBool::new(false),
-            napping: AtomicBool::new(false),
-            stopping: AtomicBool::new(false),
-            worker: OnceLock::new(),
-            handle: Mutex::new(None),
-        }
-    }
-
-    fn since_left(&self) -> Duration {
-        self.epoch.elapsed().saturating_sub(Duration::from_nanos(self.left_at.load(Relaxed)))
-    }
-}
 
 impl ProgressEngine {
     /// Drives the submitted work until `is_done`, for about `limit` at most.

@@ -1,17 +1,26 @@
 //! The loop. It works on blocks that fit in registers, which the compiler turns into vectors, and
 //! passes over every term and output once.
 
+use super::Isa;
 use super::numbers::Number;
 use super::operators::Operator;
-use super::{Isa, Job};
 use crate::prefetch;
-use rsccl_core::schedule::{Form, Term};
+use rsccl_core::schedule::{Form, Reduction, Term};
 
 const BLOCK: usize = 64;
 const SHORT_BLOCK: usize = 8;
 /// The processor's own prefetcher stops at every page boundary.
 const PREFETCH_BYTES: usize = 1536;
 const CACHE_LINE: usize = 64;
+
+/// The arguments of [`Fabric::reduce`](rsccl_core::schedule::Fabric::reduce).
+pub struct Job<'a> {
+    pub reduction: Reduction,
+    pub count: usize,
+    pub terms: &'a [Term],
+    pub form: Form,
+    pub outputs: &'a [usize],
+}
 
 /// Has the conditions of [`Job::run`].
 pub type Kernel = unsafe fn(&Job);

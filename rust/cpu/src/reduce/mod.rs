@@ -3,6 +3,7 @@
 mod blocks;
 mod convert;
 mod floats;
+mod isa;
 mod kernel;
 mod numbers;
 mod operators;
@@ -10,62 +11,15 @@ mod operators;
 mod tests;
 
 pub use convert::convert;
+pub use isa::Isa;
+pub use kernel::Job;
+
 use floats::{Bf16, F8E4M3, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F16};
 use kernel::{Kernel, kernel};
 use numbers::{Bool, Widened};
 use operators::{And, Max, Mean, Min, Or, Product, ScaledSum, Sum, Xor};
-use rsccl_core::schedule::{Form, Reduction, Term};
+use rsccl_core::schedule::Reduction;
 use rsccl_core::{DType, ReduceOp};
-
-/// The instructions that a kernel may use. Only [`Isa::available`] vouches for a value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Isa {
-    Portable,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    #[cfg(target_arch = "x86_64")]
-    Avx512,
-}
-
-impl Isa {
-    /// What this processor runs, from slowest to fastest.
-    fn available() -> impl Iterator<Item = Self> {
-        #[cfg(target_arch = "x86_64")]
-        let vector = {
-            use std::arch::is_x86_feature_detected as has;
-            let avx2 = has!("avx2") && has!("f16c");
-            let avx512 =
-                has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
-            [avx2.then_some(Self::Avx2), (avx2 && avx512).then_some(Self::Avx512)]
-        };
-        #[cfg(not(target_arch = "x86_64"))]
-        let vector: [Option<Self>; 0] = [];
-        [Self::Portable].into_iter().chain(vector.into_iter().flatten())
-    }
-
-    pub fn best() -> Self {
-        Self::available().last().unwrap_or(Self::Portable)
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Portable => "portable",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => "AVX2",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => "AVX-512",
-        }
-    }
-}
-
-/// The arguments of [`Fabric::reduce`](rsccl_core::schedule::Fabric::reduce).
-pub struct Job<'a> {
-    pub reduction: Reduction,
-    pub count: usize,
-    pub terms: &'a [Term],
-    pub form: Form,
-    pub outputs: &'a [usize],
-}
 
 impl Job<'_> {
     /// # Safety

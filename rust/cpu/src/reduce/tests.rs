@@ -2,6 +2,7 @@ use super::numbers::Number;
 use super::*;
 use half::{bf16, f16};
 use proptest::prelude::*;
+use rsccl_core::schedule::{Form, Term};
 
 /// Folds `inputs` into a fresh output, with a factor of 1.5 plus the input's index.
 fn fold(isa: Isa, reduction: Reduction, inputs: &[(&[u8], Form)], form: Form) -> Vec<u8> {

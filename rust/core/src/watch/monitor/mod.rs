@@ -10,8 +10,7 @@ use super::inquiry::{Inquiry, Role};
 use super::message::Departure;
 use super::overlay::Overlay;
 use super::{
-    Action, Activity, Check, Elsewhere, Loss, Message, Naming, Now, NumberedCall, Round,
-    SharedJournal, Silence,
+    Action, Activity, Check, Elsewhere, Environment, Loss, Message, Naming, NumberedCall, Round,
 };
 use crate::{Error, ErrorKind, Rank, Symptom};
 use std::collections::BTreeMap;
@@ -23,25 +22,6 @@ pub const TICK: Duration = Duration::from_millis(50);
 /// How long the explanation of a wait may be given again.
 pub const FINDING_LASTS: Duration = Duration::from_secs(1);
 const REDIAL_DELAY: Duration = Duration::from_secs(1);
-
-/// What a [`HealthMonitor`] can find out in its own process.
-pub trait Environment {
-    /// Since any fixed moment. It stands still during one call into the monitor.
-    fn time(&self) -> Duration;
-    fn now(&self) -> Now;
-    fn journal(&self) -> &SharedJournal;
-    /// If the process waits in another group, this also gets that group to
-    /// [`HealthMonitor::explain`] it.
-    fn elsewhere(&self) -> Option<Elsewhere>;
-    /// Why a neighbour has not answered.
-    fn probe(&self, rank: Rank) -> Silence;
-    /// Whether this machine's kernel says that a signal ended the neighbour.
-    fn was_killed(&self, rank: Rank) -> bool;
-    /// Whether the link is too far behind to take more.
-    fn is_congested(&self, rank: Rank) -> bool;
-    /// A phrase that helps to find the rank's process.
-    fn location(&self, rank: Rank) -> String;
-}
 
 pub struct HealthMonitor {
     naming: Arc<Naming>,

@@ -1,6 +1,5 @@
-use crate::shm::Topics;
+use crate::{Private, Stream};
 use rsccl_core::schedule::Span;
-use rsccl_net::{Private, Stream};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags};
@@ -11,6 +10,14 @@ use std::sync::Arc;
 
 /// Keeps one system call short.
 const MAX_BYTES: usize = 1 << 20;
+
+/// What a driver that sleeps is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+pub enum Traffic {
+    Collectives,
+    /// Sends and receives.
+    Transfers,
+}
 
 /// A connection whose other end has proved that it belongs to the group.
 #[derive(Clone)]
@@ -68,13 +75,13 @@ impl Socket {
         }
     }
 
-    /// Has the doorbell rung for `topics`, once, when the socket is ready.
-    pub fn watch(&self, topics: Topics, reading: bool, writing: bool) {
+    /// Has the drivers of `traffic` woken, once, when the socket is ready.
+    pub fn watch(&self, traffic: Traffic, reading: bool, writing: bool) {
         let mut flags = EventFlags::ONESHOT;
         flags.set(EventFlags::IN, reading);
         flags.set(EventFlags::OUT, writing);
         // If this fails the sleeper still looks again, only later.
-        let token = EventData::new_u64(topics.0.get().into());
+        let token = EventData::new_u64(traffic as u64);
         let _ = epoll::modify(&*self.epoll, &*self.stream, token, flags);
     }
 

@@ -1,40 +1,28 @@
-//! TCP between domains.
-//!
-//! Whoever drives an operation reads and writes its sockets. One thread per group does the rest: it
-//! makes connections, and rings the doorbell for drivers that have gone to sleep on a socket.
-
-mod manager;
-mod messages;
-mod reactor;
-mod socket;
-
-pub use manager::{ConnectionManager, Link};
-pub use messages::Messages;
-pub use socket::Socket;
-
-use crate::shm::OwnDoorbell;
-use reactor::Reactor;
+use super::reactor::Reactor;
+use super::{ConnectionManager, Traffic};
+use crate::{Endpoint, Listener};
 use rsccl_core::Roster;
-use rsccl_net::{Endpoint, Listener};
 use std::io;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+/// One rank's links in one group, and the thread that makes them.
 pub struct Network {
     connections: Arc<ConnectionManager>,
     reactor: JoinHandle<()>,
 }
 
 impl Network {
+    /// The thread calls `wake` when a watched socket is ready, or a link has been made or refused.
     pub fn start(
         listener: Listener,
         peers: Vec<Endpoint>,
         roster: &Roster,
-        doorbell: OwnDoorbell,
+        wake: impl Fn(Traffic) + Send + 'static,
     ) -> io::Result<Self> {
         let connections = Arc::new(ConnectionManager::new()?);
-        let reactor = Reactor::new(connections.clone(), listener, peers, roster, doorbell)?;
+        let reactor = Reactor::new(connections.clone(), listener, peers, roster, Box::new(wake))?;
         let reactor = thread::Builder::new().name("rsccl-tcp".into()).spawn(|| reactor.run())?;
         Ok(Self { connections, reactor })
     }

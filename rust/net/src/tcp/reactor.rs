@@ -1,20 +1,18 @@
-//! The thread that dials, accepts and shakes hands, and that turns ready sockets into rings.
+//! The thread that dials, accepts and shakes hands, and that wakes the drivers of ready sockets.
 
-use super::{ConnectionManager, Link, Socket};
-use crate::shm::{OwnDoorbell, Topics};
+use super::{ConnectionManager, Link, Socket, Traffic};
+use crate::{Claim, Endpoint, Handshake, Listener, Refusal, Secret, Stream};
 use rsccl_core::{Rank, Roster};
-use rsccl_net::{Claim, Endpoint, Handshake, Listener, Refusal, Secret, Stream};
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::io;
-use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// Lower tokens are the [`Topics`] that a socket is watched for.
+/// Lower tokens are the [`Traffic`] that a socket is watched for.
 const WAKER: u64 = 1 << 32;
 const LISTENER: u64 = WAKER + 1;
 
@@ -36,7 +34,7 @@ pub struct Reactor {
     group: u128,
     secret: Secret,
     rank: Rank,
-    doorbell: OwnDoorbell,
+    wake: Box<dyn Fn(Traffic) + Send>,
     /// By token, so the oldest come first.
     pending: BTreeMap<u64, Handshaking>,
     next_token: u64,
@@ -70,7 +68,7 @@ impl Reactor {
         listener: Listener,
         peers: Vec<Endpoint>,
         roster: &Roster,
-        doorbell: OwnDoorbell,
+        wake: Box<dyn Fn(Traffic) + Send>,
     ) -> io::Result<Self> {
         let poller = &*connections.epoll;
         epoll::add(poller, &connections.waker, EventData::new_u64(WAKER), EventFlags::IN)?;
@@ -85,7 +83,7 @@ impl Reactor {
             connections,
             listener,
             peers,
-            doorbell,
+            wake,
         })
     }
 
@@ -106,9 +104,7 @@ impl Reactor {
                     },
                     LISTENER => self.accept(),
                     token @ WAKER.. => self.shake_hands(token),
-                    topics => NonZeroU32::new(topics as u32)
-                        .into_iter()
-                        .for_each(|topics| self.doorbell.ring(Topics(topics))),
+                    token => Traffic::from_repr(token as usize).into_iter().for_each(&self.wake),
                 }
             }
             self.drop_strangers();
@@ -123,7 +119,7 @@ impl Reactor {
         let claim = Claim { group: self.group ^ purpose, from: self.rank, to };
         let (handshake, role) =
             (Handshake::dial(claim, &self.secret), Role::Dialer { link, attempt });
-        let dialed = rsccl_net::connect(&self.peers[to]);
+        let dialed = crate::connect(&self.peers[to]);
         if let Err(cause) =
             dialed.and_then(|stream| self.begin(Handshaking { stream, handshake, role }))
         {
@@ -218,7 +214,8 @@ impl Reactor {
 
     fn settle(&self, link: Link, outcome: Result<Socket, String>) {
         self.connections.settle(link, outcome);
-        self.doorbell.ring(Topics::COLLECTIVES | Topics::TRANSFERS);
+        (self.wake)(Traffic::Collectives);
+        (self.wake)(Traffic::Transfers);
     }
 
     fn strangers(&self) -> impl DoubleEndedIterator<Item = (u64, Instant)> {

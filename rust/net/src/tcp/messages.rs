@@ -3,8 +3,7 @@
 //! A receiver knows what it expects, reads just that much, straight into place, and compares the
 //! envelopes. No length from the wire is ever acted on.
 
-use super::{ConnectionManager, Link, Socket};
-use crate::shm::Topics;
+use super::{ConnectionManager, Link, Socket, Traffic};
 use rsccl_core::Rank;
 use rsccl_core::schedule::{Envelope, Fault, PackedSignature, Span, Step};
 use std::collections::{BTreeMap, VecDeque};
@@ -98,7 +97,7 @@ impl Messages {
                 self.busy.swap_remove(index);
             } else if let (true, Some(socket)) = (before_sleep, &peer.socket) {
                 socket.watch(
-                    Topics::COLLECTIVES,
+                    Traffic::Collectives,
                     !peer.receives.is_empty(),
                     !peer.sends.is_empty(),
                 );
@@ -177,6 +176,7 @@ impl Message {
 mod tests {
     use super::*;
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
     use rsccl_core::{Op, Signature};
 
     /// Moves at most `limit` bytes from the front of one queue to the front of the other.
@@ -206,7 +206,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(256))]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
         #[test]
         fn messages_survive_any_fragmentation(

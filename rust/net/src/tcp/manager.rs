@@ -1,9 +1,9 @@
 //! Where drivers ask for connections and the reactor leaves them.
 
 use super::Socket;
+use crate::Private;
 use parking_lot::Mutex;
 use rsccl_core::Rank;
-use rsccl_net::Private;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 use std::collections::HashMap;
 use std::io;
@@ -51,7 +51,7 @@ impl ConnectionManager {
         })
     }
 
-    /// The connection, once it is made, or why it cannot be. The doorbell rings when that changes.
+    /// The connection, once it is made, or why it cannot be. The driver is woken when that changes.
     pub fn link(&self, link: Link, dial: bool) -> Result<Option<Socket>, String> {
         let mut state = self.state.lock();
         if dial && !state.links.contains_key(&link) {
