@@ -16,9 +16,10 @@ pub fn fail(record: &Arc<Record>, error: Error) {
         if record.failure().is_some() {
             return;
         }
+        let failed_at = *record.failed_at.get_or_init(clock::stamp);
         if error.kind != ErrorKind::Aborted {
             let mut failures = REGISTRY.get().failures.lock();
-            failures.insert(0, (record.clone(), clock::stamp()));
+            failures.insert(0, (record.clone(), failed_at));
             failures.truncate(KEPT_FAILURES);
             writer.request();
         }

@@ -8,8 +8,8 @@ use rsccl_core::watch::{
     Elsewhere, FINDING_LASTS, Journal, Naming, STUCK_AFTER, SharedJournal, Timestamp,
 };
 use rsccl_core::{Completion, Error};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 pub static REGISTRY: PerProcess<Registry> = PerProcess::new();
@@ -29,6 +29,7 @@ pub struct Record {
     pub journal: SharedJournal,
     /// Finishes only by failing.
     pub end: Completion,
+    pub failed_at: OnceLock<Timestamp>,
     pub on_failure: Mutex<Option<OnFailure>>,
     pub finding: Mutex<Option<(String, Instant)>>,
     /// Set when another group wants to know why this one is waiting.
@@ -44,6 +45,7 @@ impl Record {
             journal: SharedJournal::new(Journal::new(naming.rank, naming.size())),
             naming,
             end: Completion::default(),
+            failed_at: OnceLock::new(),
             on_failure: Mutex::new(None),
             finding: Mutex::new(None),
             is_asked: AtomicBool::new(false),

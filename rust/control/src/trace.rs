@@ -38,6 +38,7 @@ struct Group<'a> {
     rank: Rank,
     global_ranks: &'a [Rank],
     failure: Option<&'a Error>,
+    failed_us: Option<u64>,
     collectives: Counts,
     operations: Vec<Operation>,
 }
@@ -123,6 +124,7 @@ fn group(record: &Record, wall_time: impl Fn(Timestamp) -> u64) -> Group<'_> {
         rank: record.naming.rank,
         global_ranks: &record.naming.global_ranks,
         failure: record.failure(),
+        failed_us: record.failed_at.get().copied().map(&wall_time),
         collectives: Counts { cpu, gpu },
         operations: entries.into_iter().map(operation).collect(),
     }
