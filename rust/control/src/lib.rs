@@ -7,6 +7,7 @@ mod clock;
 mod connection;
 mod control_thread;
 mod failure;
+mod inbox;
 mod join;
 mod joiner;
 mod manager;

@@ -4,7 +4,10 @@ use crate::peer_info::MemberId;
 use crate::record::{OnFailure, Record};
 use crate::{Ticket, clock, trace};
 use parking_lot::Mutex;
-use rsccl_core::{DeviceKind, Error, Op, Supervisor, Symptom};
+use rsccl_core::watch::{Blob, Environment, HealthMonitor};
+use rsccl_core::{
+    DeviceKind, Error, ErrorKind, Op, Rank, Result, SideChannel, Supervisor, Symptom,
+};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -75,6 +78,18 @@ impl Member {
         drop(callback);
     }
 
+    /// Gives the monitor something to do, unless the group has failed or this rank has left it.
+    fn drive(&self, step: impl FnOnce(&mut HealthMonitor, &dyn Environment)) -> Result<()> {
+        if let Some(failure) = self.failure() {
+            return Err(failure.clone());
+        }
+        let control = (!self.is_inherited()).then(|| self.control.lock().clone()).flatten();
+        let left = || self.record.naming.error(ErrorKind::Aborted, "the group was destroyed");
+        let (control, member) = control.ok_or_else(left)?;
+        control.drive(member, step);
+        Ok(())
+    }
+
     fn is_inherited(&self) -> bool {
         self.pid != std::process::id()
     }
@@ -100,6 +115,35 @@ impl Supervisor for Member {
         }
         fail(&self.record, fallback.clone());
         self.failure().cloned().unwrap_or(fallback)
+    }
+}
+
+impl SideChannel for Member {
+    fn send(&self, to: Rank, key: &str, bytes: &[u8]) -> Result<()> {
+        let Record { naming, inbox, .. } = &*self.record;
+        let blob = Blob { key: key.into(), bytes: bytes.into() };
+        if to >= naming.size() {
+            let message = format!("there is no rank {to} among {}", naming.size());
+            return Err(naming.error(ErrorKind::InvalidArgument, message));
+        }
+        if to == naming.rank {
+            inbox.put(to, blob);
+            return Ok(());
+        }
+        self.drive(|monitor, local| monitor.send_blob(to, blob, local))
+    }
+
+    fn broadcast(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        if self.record.naming.size() == 1 {
+            return Ok(());
+        }
+        self.drive(|monitor, _| {
+            monitor.broadcast_blob(Blob { key: key.into(), bytes: bytes.into() })
+        })
+    }
+
+    fn receive(&self, from: Rank, key: &str, limit: Duration) -> Option<Vec<u8>> {
+        self.record.inbox.take(from, key, limit)
     }
 }
 

@@ -2,6 +2,7 @@
 //! process.
 
 use crate::clock;
+use crate::inbox::Inbox;
 use crate::per_process::PerProcess;
 use parking_lot::Mutex;
 use rsccl_core::watch::{
@@ -27,6 +28,7 @@ pub struct Record {
     pub id: u128,
     pub naming: Arc<Naming>,
     pub journal: SharedJournal,
+    pub inbox: Inbox,
     /// Finishes only by failing.
     pub end: Completion,
     pub failed_at: OnceLock<Timestamp>,
@@ -43,6 +45,7 @@ impl Record {
         let record = Arc::new(Self {
             id,
             journal: SharedJournal::new(Journal::new(naming.rank, naming.size())),
+            inbox: Inbox::default(),
             naming,
             end: Completion::default(),
             failed_at: OnceLock::new(),

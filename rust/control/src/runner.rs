@@ -61,6 +61,7 @@ impl Runner {
                     manager.send((*member, to), peers.get(to).map(|peer| &peer.contact), message);
                 }
                 Action::Close(peer) => manager.release((*member, peer)),
+                Action::Deliver(from, blob) => record.inbox.put(from, blob),
                 Action::Warn(text) => notices.push(Notice::Warning(text)),
                 Action::Explain(text) => *record.finding.lock() = Some((text, Instant::now())),
                 Action::Fail(error) => notices.push(Notice::Failure(record.clone(), error)),

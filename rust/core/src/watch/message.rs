@@ -1,6 +1,7 @@
 //! What ranks tell each other. Both ends run the same version of rsccl, so the layout is free.
 
 use super::audit::{CallLog, Channel, Summary};
+use super::router::Packet;
 use super::{Activity, NumberedCall, Transfers};
 use crate::{Error, Rank};
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,11 @@ pub enum Message {
     Departed(Vec<Departure>),
     /// The sender's latest call, kept in case it can never answer again.
     Progress(NumberedCall),
+    /// On its way between two ranks that need not have a link.
+    Routed(Box<Packet>),
+    Blob(Blob),
+    /// With its origin, and its number there.
+    Broadcast(Rank, u64, Blob),
     Calls(Channel, CallLog),
     Inquire(Round),
     Answer(Round, Rank, Box<Status>),
@@ -45,6 +51,13 @@ pub struct GroupInfo {
     pub id: u128,
     pub secret: [u8; 32],
     pub peers: Vec<Vec<u8>>,
+}
+
+/// What goes through a [`SideChannel`](crate::SideChannel).
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Blob {
+    pub key: String,
+    pub bytes: Vec<u8>,
 }
 
 /// Everything that a rank did before it left.
@@ -124,6 +137,8 @@ pub enum Action {
     /// Opens a link first if there is none. Messages to one rank arrive in order.
     Send(Rank, Message),
     Close(Rank),
+    /// A blob has come from that rank.
+    Deliver(Rank, Blob),
     Warn(String),
     /// Why the group is waiting, for other groups that wait on this one.
     Explain(String),

@@ -14,6 +14,7 @@ mod monitor;
 mod naming;
 mod overlay;
 mod rendezvous;
+mod router;
 #[cfg(test)]
 mod tests;
 
@@ -24,7 +25,7 @@ pub use environment::Environment;
 pub use journal::{
     Activity, Aged, Entry, Journal, Now, SharedJournal, Ticket, Timestamp, Transfers,
 };
-pub use message::{Action, Elsewhere, GroupInfo, Loss, Message, Round, Silence, Status};
+pub use message::{Action, Blob, Elsewhere, GroupInfo, Loss, Message, Round, Silence, Status};
 pub use monitor::{FINDING_LASTS, HealthMonitor, TICK};
 pub use naming::Naming;
 pub use rendezvous::Rendezvous;

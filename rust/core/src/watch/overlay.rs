@@ -30,15 +30,29 @@ impl Overlay {
         self.gone.contains(&rank)
     }
 
-    /// The links that this rank should open and has not. Those to the next two ranks that remain
-    /// keep a ring whole, however many others have gone.
+    /// The links that this rank should open and has not.
     pub fn missing(&self) -> BTreeSet<Rank> {
+        self.wanted().filter(|peer| !self.links.contains_key(peer)).collect()
+    }
+
+    /// The links that are this rank's to open. Those to the next two ranks that remain keep a ring
+    /// whole, however many others have gone.
+    fn wanted(&self) -> impl Iterator<Item = Rank> {
         let remains = |peer: &Rank| !self.is_gone(*peer);
         let ahead = |distance| (self.rank + distance) % self.size;
         let powers = (0..usize::BITS).map(|k| 1 << k).take_while(|&distance| distance < self.size);
         let successors = (1..self.size).map(ahead).filter(remains).take(2);
-        let wanted = powers.map(ahead).filter(remains).chain(successors);
-        wanted.filter(|peer| !self.links.contains_key(peer)).collect()
+        powers.map(ahead).filter(remains).chain(successors)
+    }
+
+    /// A link that leads nearer to `target`. `detour` counts from the best of them.
+    pub fn next_hop(&self, target: Rank, detour: usize) -> Option<Rank> {
+        let distance = |rank: Rank| rank.abs_diff(target).min(self.size - rank.abs_diff(target));
+        let is_nearer = |&peer: &Rank| distance(peer) < distance(self.rank) && !self.is_gone(peer);
+        let mut nearer: Vec<_> = self.links().filter(is_nearer).collect();
+        nearer.sort_by_key(|&peer| distance(peer));
+        let best = *nearer.first()?;
+        Some(if best == target { best } else { nearer[detour % nearer.len()] })
     }
 
     /// Returns whether the link is new.
@@ -66,6 +80,12 @@ impl Overlay {
         if self.links.contains_key(&to) {
             self.actions.push(Action::Send(to, message));
         }
+    }
+
+    /// Half a flood, which still reaches every rank if each passes it on.
+    pub fn spread(&mut self, message: &Message) {
+        let ahead: BTreeSet<_> = self.wanted().collect();
+        ahead.into_iter().for_each(|peer| self.send(peer, message.clone()));
     }
 
     pub fn flood(&mut self, message: &Message) {

@@ -1,6 +1,7 @@
 //! One rank's health monitor for one running group.
 
 mod asking;
+mod blobs;
 mod presence;
 
 use super::audit::Audit;
@@ -9,6 +10,7 @@ use super::departures::Departures;
 use super::inquiry::{Inquiry, Role};
 use super::message::Departure;
 use super::overlay::Overlay;
+use super::router::Router;
 use super::{
     Action, Activity, Check, Elsewhere, Environment, Loss, Message, Naming, NumberedCall, Round,
 };
@@ -26,6 +28,7 @@ const REDIAL_DELAY: Duration = Duration::from_secs(1);
 pub struct HealthMonitor {
     naming: Arc<Naming>,
     overlay: Overlay,
+    router: Router,
     repair_at: Option<Duration>,
     /// The first rank whose link ended without a departure notice, and any that followed.
     lost_peers: Vec<(Rank, Loss, Duration)>,
@@ -52,6 +55,7 @@ impl HealthMonitor {
     pub fn new(naming: Arc<Naming>, linked: &[Rank]) -> Self {
         let mut monitor = Self {
             overlay: Overlay::new(naming.rank, naming.size(), linked),
+            router: Router::new(naming.rank),
             repair_at: None,
             lost_peers: Vec::new(),
             departures: Departures::default(),
@@ -91,11 +95,21 @@ impl HealthMonitor {
             return self.note_departures(vec![departure], local);
         }
         self.open(from, true);
+        self.handle(from, message, local);
+    }
+
+    fn handle(&mut self, from: Rank, message: Message, local: &dyn Environment) {
         match message {
             Message::Departed(notices) => self.note_departures(notices, local),
             _ if self.failure.is_some() => {}
             Message::Failed(error) => self.fail(error),
             Message::Progress(call) => drop(self.neighbours_last.insert(from, call)),
+            Message::Routed(packet) => {
+                let arrived = self.router.receive(*packet, &mut self.overlay, local.time());
+                arrived.into_iter().for_each(|(sender, it)| self.handle(sender, it, local));
+            }
+            Message::Blob(blob) => self.overlay.actions.push(Action::Deliver(from, blob)),
+            Message::Broadcast(origin, number, blob) => self.hear_broadcast(origin, number, blob),
             Message::Calls(channel, log) => self.audit.receive(from, channel, log),
             Message::Inquire(round) if Some(round) > self.latest_round => {
                 self.join_inquiry(round, Role::Relay { toward_origin: from }, local);
@@ -169,6 +183,7 @@ impl HealthMonitor {
         if self.failure.is_some() {
             return;
         }
+        self.router.tick(&mut self.overlay, time);
         let activity = activity(local);
         // Thousands of peers each get fewer and larger messages.
         let period = TICK * (self.audit.channels() as u32 / 128).min(10);

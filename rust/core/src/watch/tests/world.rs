@@ -21,6 +21,7 @@ pub struct Node {
     pub elsewhere: Option<Elsewhere>,
     pub failure: Option<Error>,
     pub warnings: Vec<String>,
+    pub blobs: Vec<(Rank, Blob)>,
     pub sent: usize,
 }
 
@@ -94,6 +95,7 @@ impl World {
             elsewhere: None,
             failure: None,
             warnings: Vec::new(),
+            blobs: Vec::new(),
             sent: 0,
         };
         let (nodes, states) = ((0..size).map(node).collect(), vec![State::Running; size]);
@@ -180,8 +182,9 @@ impl World {
         }
     }
 
-    fn drive(&mut self, rank: Rank, step: impl FnOnce(&mut HealthMonitor, &dyn Environment)) {
-        let Node { monitor, journal, elsewhere, failure, warnings, sent } = &mut self.nodes[rank];
+    pub fn drive(&mut self, rank: Rank, step: impl FnOnce(&mut HealthMonitor, &dyn Environment)) {
+        let Node { monitor, journal, elsewhere, failure, warnings, blobs, sent } =
+            &mut self.nodes[rank];
         step(monitor, &View { time: self.time, journal, elsewhere, states: &self.states });
         for action in monitor.actions() {
             match action {
@@ -190,6 +193,7 @@ impl World {
                     self.in_flight.push((rank, to, Ok(message)));
                 }
                 Action::Fail(error) => assert_eq!(failure.replace(error), None),
+                Action::Deliver(from, blob) => blobs.push((from, blob)),
                 Action::Warn(text) => warnings.push(text),
                 Action::Close(_) | Action::Explain(_) => {}
             }
