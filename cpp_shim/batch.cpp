@@ -26,33 +26,8 @@ uint8_t dtypeCode(at::ScalarType dtype) {
   return code.load(std::memory_order_relaxed) - 1;
 }
 
-int64_t extent(const at::Tensor& tensor) {
-  int64_t last = 0;
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    last += (tensor.size(dim) - 1) * tensor.stride(dim);
-  }
-  return last + 1;
-}
-
-// Torch's own test knows only strides of zero, and misses `unfold` and its kin.
-bool overlapsItself(const at::Tensor& tensor) {
-  c10::SmallVector<std::pair<int64_t, int64_t>, 6> dims;
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    if (tensor.size(dim) > 1) {
-      dims.emplace_back(tensor.stride(dim), tensor.size(dim));
-    }
-  }
-  std::sort(dims.begin(), dims.end());
-  int64_t reach = 1;
-  for (const auto& [stride, size] : dims) {
-    if (stride < reach) {
-      const auto places = at::arange(extent(tensor)).as_strided(tensor.sizes(), tensor.strides());
-      return tensor.numel() > extent(tensor) ||
-             std::get<0>(at::_unique(places)).numel() < tensor.numel();
-    }
-    reach += (size - 1) * stride;
-  }
-  return false;
+rust::Slice<const int64_t> slice(at::IntArrayRef numbers) {
+  return {numbers.data(), numbers.size()};
 }
 
 // Copies below autograd, as the engine writes: no version is bumped, and inference tensors serve.
@@ -123,15 +98,12 @@ ffi::Side Batch::addSide(const Operation& operation, const Side& side, at::Scala
   if (!side.splits.empty()) {
     const auto& tensor = side.tensors[0];
     const int64_t rows = tensor.dim() > 0 ? tensor.size(0) : 1;
-    const bool fits = *std::min_element(side.splits.begin(), side.splits.end()) >= 0 &&
-                      c10::sum_integers(side.splits) == rows;
-    RSCCL_REQUIRE(fits, "the split sizes ", side.splits, " do not add up to ", rows, " rows");
-    size_t addr = spans.pop_back_val().addr;
-    for (const int64_t split : side.splits) {
-      const size_t count = split == 0 ? 0 : tensor.numel() / rows * split;
-      spans.push_back({addr, count});
-      addr += count * tensor.itemsize();
-    }
+    const auto whole = spans.back();
+    spans.resize(first + side.splits.size());
+    engine([&] {
+      ffi::split_rows(operation.kind, whole, tensor.itemsize(), rows, slice(side.splits),
+                      {spans.data() + first, side.splits.size()});
+    });
   }
   return {first, spans.size() - first, side.isList || !side.splits.empty()};
 }
@@ -144,8 +116,9 @@ size_t Batch::addressOf(const Operation& operation, const at::Tensor& tensor, Us
     return 0;
   }
   const bool isContiguous = tensor.is_contiguous();
-  const size_t end = tensor.storage_offset() + (isContiguous ? tensor.numel() : extent(tensor));
-  RSCCL_REQUIRE(end * tensor.itemsize() <= tensor.storage().nbytes(),
+  const size_t extent =
+      isContiguous ? tensor.numel() : ffi::extent(slice(tensor.sizes()), slice(tensor.strides()));
+  RSCCL_REQUIRE((tensor.storage_offset() + extent) * tensor.itemsize() <= tensor.storage().nbytes(),
                 "a tensor's storage was freed or shrunk");
   const auto addr = reinterpret_cast<size_t>(use == Use::Read ? tensor.const_data_ptr()
                                                               : tensor.mutable_data_ptr());
@@ -158,8 +131,9 @@ size_t Batch::addressOf(const Operation& operation, const at::Tensor& tensor, Us
   }
   const auto standIn = at::empty(tensor.sizes(), tensor.options());
   if (use != Use::Read) {
-    RSCCL_REQUIRE(!overlapsItself(tensor), "an output of shape ", tensor.sizes(), " and strides ",
-                  tensor.strides(), " overlaps itself; clone() it first");
+    RSCCL_REQUIRE(!ffi::overlaps_itself(slice(tensor.sizes()), slice(tensor.strides())),
+                  "an output of shape ", tensor.sizes(), " and strides ", tensor.strides(),
+                  " overlaps itself; clone() it first");
     holdings.standIns.emplace_back(tensor, standIn);
   }
   if (use != Use::Write) {

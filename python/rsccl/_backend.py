@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rsccl import _compat, _options, _register, _replace
+from rsccl import _compat, _options, _replace
 from rsccl._extension import native
 
 
@@ -30,7 +30,7 @@ def _prepare_process(pid: int) -> None:
     # Children that multiprocessing forks exit without running atexit's handlers.
     is_spawned = multiprocessing.get_start_method(allow_none=True) == "spawn"
     if multiprocessing.parent_process() and not is_spawned:
-        multiprocessing.util.Finalize(None, _register.prepare_exit, exitpriority=-100)
+        multiprocessing.util.Finalize(None, native.prepare_exit, exitpriority=-100)
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -60,7 +59,7 @@ class Communicator:
         self._store: dist.Store | None = store
         self._is_borrowed = False
         self._stream: torch.cuda.Stream | None = None
-        self._subgroups: Counter[tuple[int, ...]] = Counter()
+        self._subgroup_names = native.SubgroupNames()
 
     @classmethod
     def of(
@@ -89,7 +88,7 @@ class Communicator:
             made = cls(ours, store, ranks)
             made._is_borrowed = True
         if known is not None:
-            made._subgroups = known._subgroups
+            made._subgroup_names = known._subgroup_names
         attached[cls] = made
         return made
 
@@ -173,9 +172,7 @@ class Communicator:
             raise ValueError(f"rsccl: a rank appears twice in {list(members)}")
         if self.rank not in members:
             return None
-        self._subgroups[members] += 1
-        digest = hashlib.blake2b(repr((members, self._subgroups[members])).encode(), digest_size=6)
-        name = f"subgroup {digest.hexdigest()}"
+        name = self._subgroup_names.next(members)
         store = dist.PrefixStore(name, cast(dist.Store, self._store))
         rank = members.index(self.rank)
         return self._join(store, name, rank, global_ranks, self._timeout, options or inherited)

@@ -29,7 +29,7 @@ def _register() -> None:
     dist.Backend.register_backend("rsccl", _create, extended_api=True, devices=["cpu", "cuda"])
     _replace.install()
     # Registered this early, it runs after the program's own handlers, which may still communicate.
-    atexit.register(prepare_exit)
+    atexit.register(_prepare_exit)
 
 
 def _create(group: Any, pg_options: object) -> Any:
@@ -38,6 +38,6 @@ def _create(group: Any, pg_options: object) -> Any:
     return create(group, pg_options)
 
 
-def prepare_exit() -> None:
+def _prepare_exit() -> None:
     if native := sys.modules.get("rsccl._native"):
         native.prepare_exit()

@@ -8,7 +8,6 @@ import json
 import os
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,6 @@ from rsccl._bench.replay import Replay
 from rsccl._communicator import Communicator
 from rsccl._extension import native
 
-VERSION = 1
 # "auto" stands for what the group does without a table.
 CANDIDATES = ("auto", "broadcast_sum", "gather_sum", "two_shot", "ring")
 SMALLEST = 1 << 10
@@ -50,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("--ranks must be 2 to 8, and --largest at least 1")
         if args.output is None:
             raise ValueError("there is no home folder; give --output")
-        _read_tables(args.output)
+        native.check_tuning_file(args.output)
         if not _launcher.gpu_count():
             raise ValueError("it needs a GPU, and torch sees none")
         args.output.parent.mkdir(parents=True, exist_ok=True)
@@ -107,25 +105,9 @@ def _time(comm: Communicator, tensor: torch.Tensor, name: str) -> float:
     return round(1e6 * statistics.median(replay.turn() for _ in range(TURNS)), 2)
 
 
-def _read_tables(path: Path) -> list[dict[str, Any]]:
-    if not path.exists():
-        return []
-    try:
-        saved = json.loads(path.read_text(encoding="utf-8-sig"))
-        if saved["version"] != VERSION:
-            raise ValueError(f"its version is {saved['version']!r}, and this rsccl has {VERSION}")
-        return [{**table, "hardware": table["hardware"]} for table in saved["tables"]]
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"cannot add to {path} ({error!r}); move it away") from None
-
-
 def save(path: Path, table: dict[str, Any]) -> None:
     """Puts `table` in place of the one for the same hardware, and keeps the others."""
-    others = [other for other in _read_tables(path) if other["hardware"] != table["hardware"]]
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_text(json.dumps({"version": VERSION, "tables": [*others, table]}, indent=1))
-        draft.replace(path)
+    native.save_tuning_table(path, json.dumps(table))
 
 
 def _say(text: str) -> None:

@@ -5,6 +5,7 @@
 
 use crate::group::{Group, algorithm_code, check_options, dtype_code, join, operation_name};
 use crate::memory::Region;
+use crate::tensors::{extent, overlaps_itself, split_rows};
 use crate::work::Work;
 
 pub use bridge::*;
@@ -129,6 +130,21 @@ mod bridge {
             timeout_ms: i64,
             options: &Options,
         ) -> Result<Box<Group>>;
+    }
+
+    extern "Rust" {
+        /// The number of elements from a strided tensor's first to its last.
+        fn extent(sizes: &[i64], strides: &[i64]) -> usize;
+        fn overlaps_itself(sizes: &[i64], strides: &[i64]) -> bool;
+        /// Fills in a part for each of `splits`.
+        fn split_rows(
+            kind: Kind,
+            whole: Span,
+            element_bytes: usize,
+            rows: usize,
+            splits: &[i64],
+            parts: &mut [Span],
+        ) -> Result<()>;
     }
 
     extern "Rust" {

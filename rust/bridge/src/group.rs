@@ -3,6 +3,7 @@
 use crate::failure::{Failure, category, guarded};
 use crate::ffi::{self, Callback, Category, Descriptor, Scratch, Side, Span};
 use crate::memory::Region;
+use crate::timeouts::{positive_millis, timeout};
 use crate::work::Work;
 use cxx::UniquePtr;
 use rsccl_engine::{
@@ -11,19 +12,8 @@ use rsccl_engine::{
 };
 use smallvec::SmallVec;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub struct Group(engine::Group);
-
-/// A duration, where it is positive.
-pub fn positive_millis(milliseconds: i64) -> Option<Duration> {
-    (milliseconds > 0).then(|| Duration::from_millis(milliseconds as u64))
-}
-
-/// Torch means no limit by a timeout of zero.
-fn timeout(milliseconds: i64) -> Duration {
-    positive_millis(milliseconds).unwrap_or(Duration::MAX)
-}
 
 fn ranks(ranks: &[i64]) -> Vec<Rank> {
     ranks.iter().map(|rank| *rank as Rank).collect()

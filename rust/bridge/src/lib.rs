@@ -9,6 +9,10 @@ mod memory;
 mod nvshmem;
 mod python;
 mod raw_nccl;
+mod subgroups;
+mod tensors;
+mod timeouts;
+mod tuning;
 mod work;
 
 use pyo3::exceptions::PyValueError;
@@ -27,11 +31,6 @@ fn operation_counts() -> HashMap<&'static str, u64> {
 #[pyfunction]
 fn hint_master(host: &str) {
     rsccl_engine::hint_master(host);
-}
-
-#[pyfunction]
-fn tuning_file() -> Option<std::path::PathBuf> {
-    rsccl_engine::tuning_file()
 }
 
 /// Compiles every kernel for a compute capability, which needs no GPU, and counts the modules.
@@ -55,8 +54,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(hint_master, module)?)?;
     module.add_function(wrap_pyfunction!(prepare_exit, module)?)?;
     module.add_function(wrap_pyfunction!(memory::allocator_functions, module)?)?;
-    module.add_function(wrap_pyfunction!(tuning_file, module)?)?;
     module.add_function(wrap_pyfunction!(compile_kernels, module)?)?;
+    module.add_class::<subgroups::SubgroupNames>()?;
+    tuning::add_to(module)?;
     diagnostics::add_to(module)?;
     nvshmem::add_to(module)?;
     raw_nccl::add_to(module)?;

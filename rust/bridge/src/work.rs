@@ -2,7 +2,7 @@
 
 use crate::failure::{Failure, category, guarded};
 use crate::ffi::{Callback, Category};
-use crate::group::positive_millis;
+use crate::timeouts::positive_millis;
 use cxx::UniquePtr;
 use rsccl_engine::Stream;
 

@@ -1,7 +1,10 @@
 //! The table that `rsccl tune` saves and "auto" follows.
 
 use crate::Algorithm;
+use crate::{Error, Result};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 pub const TUNING_VERSION: u32 = 1;
 
@@ -28,6 +31,66 @@ pub struct Rule {
     pub algorithm: Algorithm,
 }
 
+impl Tuning {
+    /// Reads the text of a file.
+    pub fn parse(text: &str) -> Result<Self> {
+        parse(text)
+    }
+}
+
+/// A file of tables as its writer sees it: with every field, known to this release or not.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TuningDocument {
+    version: u32,
+    tables: Vec<StoredTable>,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct StoredTable {
+    hardware: String,
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+impl Default for TuningDocument {
+    fn default() -> Self {
+        Self { version: TUNING_VERSION, tables: Vec::new(), rest: Map::new() }
+    }
+}
+
+impl TuningDocument {
+    /// Reads the text of a file.
+    pub fn parse(text: &str) -> Result<Self> {
+        parse(text)
+    }
+
+    /// Puts `table`, which is JSON, in place of the one for the same hardware.
+    pub fn replace(&mut self, table: &str) -> Result<()> {
+        let table: StoredTable = serde_json::from_str(table).map_err(Error::invalid)?;
+        self.tables.retain(|other| other.hardware != table.hardware);
+        self.tables.push(table);
+        Ok(())
+    }
+
+    /// The text of the file.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).expect("all keys are strings")
+    }
+}
+
+/// Looks at the version first, since another version may have another shape.
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
+    let text = text.trim_start_matches('\u{feff}');
+    let version = &serde_json::from_str::<Value>(text).map_err(Error::invalid)?["version"];
+    if *version != TUNING_VERSION {
+        let reason = format!("its version is {version}, and this rsccl reads {TUNING_VERSION}");
+        return Err(Error::invalid(reason));
+    }
+    serde_json::from_str(text).map_err(Error::invalid)
+}
+
 impl Table {
     /// Never a lossy algorithm, whatever the file says.
     pub fn choose(&self, bytes: u64, in_peer_memory: bool) -> Algorithm {
@@ -43,6 +106,36 @@ impl Table {
 mod tests {
     use super::*;
     use Algorithm::*;
+
+    const RELEASED: &str = include_str!("../../../tests/released/tuning.json");
+
+    #[test]
+    fn version_1_is_read_however_an_editor_saved_it() {
+        for text in [RELEASED.to_owned(), format!("\u{feff}{}", RELEASED.replace('\n', "\r\n"))] {
+            let table = &Tuning::parse(&text).unwrap().tables[0];
+            let chosen = [1, 4, 16].map(|kib| table.choose(kib << 10, false));
+            assert_eq!(chosen, [BroadcastSum, GatherSum, Auto]);
+            assert_eq!([1, 4].map(|kib| table.choose(kib << 10, true)), [TwoShot, Ring]);
+        }
+    }
+
+    #[test]
+    fn a_bad_file_is_refused_with_the_cause() {
+        let refusal = |from, to| Tuning::parse(&RELEASED.replace(from, to)).unwrap_err().message;
+        assert!(refusal("\"version\": 1", "\"version\": 2").contains("version is 2"));
+        assert!(refusal("two_shot", "fast").contains("fast"));
+    }
+
+    #[test]
+    fn replacing_a_table_keeps_all_else() {
+        let text = r#"{"version": 1, "note": 7, "tables": [{"hardware": "a"}, {"hardware": "b", "x": 0.1}]}"#;
+        let mut document = TuningDocument::parse(text).unwrap();
+        document.replace(r#"{"hardware": "a", "y": 2}"#).unwrap();
+        assert!(document.replace("{}").unwrap_err().message.contains("hardware"));
+        let tables = serde_json::json!([{"hardware": "b", "x": 0.1}, {"hardware": "a", "y": 2}]);
+        let written: Value = serde_json::from_str(&document.to_json()).unwrap();
+        assert_eq!(written, serde_json::json!({"version": 1, "note": 7, "tables": tables}));
+    }
 
     #[test]
     fn the_smallest_rule_that_fits_decides_and_the_largest_covers_the_rest() {
