@@ -6,6 +6,7 @@ import functools
 import pytest
 
 from harness import Pools, Ranks, rank
+from harness.pass_count import NO_GPU, PassCount
 from rsccl import _launcher
 
 MPS_CLIENT = pytest.StashKey[dict]()
@@ -19,6 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(PassCount())
     client = {}
     if hasattr(config, "workerinput"):
         client = config.workerinput["mps"]
@@ -38,7 +40,7 @@ def pytest_configure_node(node):
 def pytest_runtest_setup(item):
     needs_gpu = any(marker.name.startswith("gpu") for marker in item.iter_markers())
     if needs_gpu and gpu_count() == 0:
-        pytest.skip("needs a GPU")
+        pytest.skip(NO_GPU)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

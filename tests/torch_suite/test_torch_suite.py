@@ -1,6 +1,7 @@
 """Torch's own distributed tests, under the name "rsccl" and under the names that it can serve."""
 
 import pytest
+import torch
 
 from rsccl import _launcher
 from torch_suite import names, run_test
@@ -34,6 +35,16 @@ REWORDED = dict.fromkeys(
     r"all_reduce\(.*timed out on rank 1",
 )
 
+# A skip is no failure, so a run of all of a device's tests must pass as many as these torches did.
+PASSED = {"cpu": {"2.11": 156}, "cuda": {"2.11": 218}}
+BACKENDS = {"cpu": ["rsccl", "gloo"], "cuda": ["rsccl", "nccl"]}
+
+
+def _floor(device):
+    known = PASSED[device]
+    fewest = known.get(".".join(torch.__version__.split(".")[:2]), min(known.values()))
+    return pytest.mark.at_least(fewest, of=len(names()[device]) * len(BACKENDS[device]))
+
 
 def _run(ranks, device, backend, name, folder):
     if reason := EXCEPTED.get(name):
@@ -44,15 +55,17 @@ def _run(ranks, device, backend, name, folder):
     ranks(2, device, None, env=env).run(run_test, name, folder, REWORDED.get(name), timeout=60)
 
 
+@_floor("cpu")
 @pytest.mark.parametrize("name", names()["cpu"])
-@pytest.mark.parametrize("backend", ["rsccl", "gloo"])
+@pytest.mark.parametrize("backend", BACKENDS["cpu"])
 def test_cpu(ranks, backend, name, tmp_path):
     _run(ranks, "cpu", backend, name, tmp_path)
 
 
 @pytest.mark.gpu_suite
+@_floor("cuda")
 @pytest.mark.parametrize("name", names()["cuda"])
-@pytest.mark.parametrize("backend", ["rsccl", "nccl"])
+@pytest.mark.parametrize("backend", BACKENDS["cuda"])
 def test_cuda(ranks, backend, name, tmp_path):
     if name in NEED_TWO_GPUS and _launcher.gpu_count() < 2:
         pytest.skip(NEED_TWO_GPUS[name])
