@@ -1,5 +1,6 @@
 //! The one control thread of a process. It runs while any group of two or more ranks exists.
 
+use crate::clock;
 use crate::failure::fail;
 use crate::joiner::Joiner;
 use crate::manager::{ConnectionManager, WAKER};
@@ -39,6 +40,8 @@ pub struct State {
     pub runners: HashMap<MemberId, Runner>,
     pub notices: Vec<Notice>,
     closing_since: Option<Instant>,
+    /// How much of the process's pauses the journals know of.
+    paused: Duration,
 }
 
 impl ControlThread {
@@ -60,6 +63,7 @@ impl ControlThread {
             runners: HashMap::new(),
             notices: Vec::new(),
             closing_since: None,
+            paused: rsccl_net::clock::paused(),
         };
         let shared = Arc::new(Shared { state: Mutex::new(state), news: Condvar::new() });
         let theirs = shared.clone();
@@ -111,6 +115,7 @@ impl Drop for ControlThread {
 impl Shared {
     fn with<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
+        state.note_pause();
         let result = change(&mut state);
         state.settle();
         if !state.joiners.is_empty() {
@@ -158,6 +163,16 @@ impl Shared {
 }
 
 impl State {
+    fn note_pause(&mut self) {
+        let paused = rsccl_net::clock::paused();
+        let length = paused - std::mem::replace(&mut self.paused, paused);
+        if !length.is_zero() {
+            for runner in self.runners.values() {
+                runner.record.journal.lock().note_pause(clock::stamp(), length);
+            }
+        }
+    }
+
     /// Hands out what has been received, and sends what has been said.
     fn settle(&mut self) {
         let Self { manager, joiners, runners, notices, .. } = self;

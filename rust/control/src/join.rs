@@ -11,7 +11,7 @@ use crate::record::Record;
 use crate::runner::Runner;
 use rsccl_core::watch::{GroupInfo, Naming, Rendezvous};
 use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster, Store};
-use rsccl_net::{host_id, host_name, random};
+use rsccl_net::{clock, host_id, host_name, random};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -40,7 +40,7 @@ pub struct Joining<'a> {
 /// Returns once every rank of the group has called it.
 pub fn join(mut joining: Joining) -> Result<(Member, Roster)> {
     let Joining { name, rank, global_ranks, .. } = joining;
-    let naming = Arc::new(Naming { group: name.into(), rank, global_ranks: global_ranks.into() });
+    let naming = Arc::new(Naming::new(name, rank, global_ranks.into()));
     let (id, secret) = (u128::from_le_bytes(random()), random());
     let transport = std::mem::take(&mut joining.peer_info);
     match naming.size() {
@@ -69,8 +69,7 @@ pub fn join(mut joining: Joining) -> Result<(Member, Roster)> {
         state.joiners.insert(contact.member, joiner);
         contact
     });
-    let attempt =
-        Attempt { joining, naming, control, member: contact.member, began: Instant::now() };
+    let attempt = Attempt { joining, naming, control, member: contact.member, began: clock::now() };
     let joined = match attempt.run(&contact) {
         Ok(outcome) => outcome.and_then(|info| attempt.start_running(info)),
         Err(own) => {
@@ -102,7 +101,7 @@ impl Attempt<'_> {
         self.joining.store.set(&self.key(self.naming.rank), &contact.encode())?;
         let mut requested = None;
         loop {
-            let waited = self.began.elapsed();
+            let waited = clock::since(self.began);
             let (outcome, sought, must_call_roll) = self.with(|Joiner { rendezvous, .. }| {
                 rendezvous.report();
                 if waited >= timeout {
@@ -229,7 +228,7 @@ impl Attempt<'_> {
             if self.control.wait(self.member, left.min(POLL), is_ready) {
                 break;
             }
-            if self.began.elapsed() >= POLL && (self.joining.interrupt)() {
+            if clock::since(self.began) >= POLL && (self.joining.interrupt)() {
                 return Err(Error::interrupted());
             }
         }

@@ -92,7 +92,7 @@ impl Record {
             let finding = record.finding.lock().clone();
             let lasts = FINDING_LASTS.min(wait.age);
             return Some(Elsewhere::Waiting {
-                group: record.naming.group.clone(),
+                group: record.naming.label(),
                 call: record.naming.translate(wait.call),
                 age: wait.age,
                 cause: finding.filter(|(_, found)| found.elapsed() < lasts).map(|(text, _)| text),
@@ -109,7 +109,7 @@ impl Record {
             return Some(Elsewhere::Failed(error.message.clone()));
         }
         latest.filter(|(record, _)| !Arc::ptr_eq(record, self)).map(|(record, last)| {
-            let (group, call) = (record.naming.group.clone(), record.naming.translate(last.call));
+            let (group, call) = (record.naming.label(), record.naming.translate(last.call));
             Elsewhere::Active { group, call, age: last.age }
         })
     }

@@ -40,7 +40,7 @@ impl Runner {
         visible.sort_unstable();
         visible.dedup();
         visible.retain(|&peer| peers[rank].process.can_see(&peers[peer].process));
-        Self { member, record, monitor, peers, visible, started: Instant::now() }
+        Self { member, record, monitor, peers, visible, started: rsccl_net::clock::now() }
     }
 
     /// Gives the monitor something to do, then does what it asks.
@@ -53,7 +53,14 @@ impl Runner {
         let Self { member, record, monitor, peers, visible, started } = self;
         step(
             monitor,
-            &Local { member: *member, record, peers, visible, time: started.elapsed(), manager },
+            &Local {
+                member: *member,
+                record,
+                peers,
+                visible,
+                time: rsccl_net::clock::since(*started),
+                manager,
+            },
         );
         for action in monitor.actions() {
             match action {

@@ -20,7 +20,9 @@ pub enum Symptom {
     Stalled { device: DeviceKind, call: Signature, after: Duration, waiting_for: Vec<Rank> },
     /// The link to `peer` broke, or NCCL reported a remote error without naming anyone.
     LinkLost { peer: Option<Rank>, detail: String },
-    /// The cause is already known here: a mismatch, an interrupt, a local system error.
+    /// This rank's `call` on the CPU does not match a peer's.
+    Mismatch { call: Signature, error: Error },
+    /// The cause is already known here: an interrupt, a local system error.
     Known(Error),
 }
 
@@ -44,7 +46,7 @@ impl Symptom {
                 Error::new(ErrorKind::PeerLost, format!("lost the link to rank {peer}: {detail}"))
             }
             Self::LinkLost { peer: None, detail } => Error::new(ErrorKind::PeerLost, detail),
-            Self::Known(error) => error,
+            Self::Mismatch { error, .. } | Self::Known(error) => error,
         }
     }
 }

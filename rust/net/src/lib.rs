@@ -2,6 +2,7 @@
 //! [`tcp`] links that carry tensor data between hosts.
 
 mod address;
+pub mod clock;
 mod handshake;
 mod host;
 mod private;

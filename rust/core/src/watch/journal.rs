@@ -93,6 +93,8 @@ pub struct Journal {
     pending: Slab<Entry>,
     history: VecDeque<(Entry, Timestamp)>,
     unchecked: Vec<Check>,
+    /// The end and length of each pause of the process that an unfinished call has sat through.
+    pauses: Vec<(Timestamp, Duration)>,
 }
 
 impl Journal {
@@ -106,6 +108,7 @@ impl Journal {
             pending: Slab::new(),
             history: VecDeque::new(),
             unchecked: Vec::new(),
+            pauses: Vec::new(),
         }
     }
 
@@ -155,6 +158,13 @@ impl Journal {
         std::mem::swap(&mut self.unchecked, spare);
     }
 
+    /// The process has just resumed. The pause is no part of any call's wait.
+    pub fn note_pause(&mut self, ended: Timestamp, length: Duration) {
+        self.pauses.push((ended, length));
+        let oldest = self.pending.iter().map(|(_, entry)| entry.began).min();
+        self.pauses.retain(|(ended, _)| oldest.is_some_and(|began| began < *ended));
+    }
+
     /// How many have begun, by device.
     pub fn collectives(&self) -> [u64; 2] {
         self.collectives
@@ -179,18 +189,26 @@ impl Journal {
             }
             last = last.filter(|last| last.began > entry.began).or(Some(entry));
         }
-        let aged = |entry: &Entry, from: Timestamp| Aged {
-            call: entry.call,
-            age: now.since(entry.began.max(from)),
-            timeout: entry.timeout,
-        };
-        let at_head = |entry: &Entry| match entry.call.is_collective() {
-            true => aged(entry, self.advanced[entry.call.device as usize]),
-            false => aged(entry, 0),
+        let aged = |entry: &Entry, age| Aged { call: entry.call, age, timeout: entry.timeout };
+        let at_head = |entry: &Entry| {
+            let advanced = if entry.call.is_collective() {
+                self.advanced[entry.call.device as usize]
+            } else {
+                0
+            };
+            aged(entry, self.waited_since(entry.began.max(advanced), now))
         };
         let mut waiting: Vec<_> = heads.into_values().map(at_head).collect();
         waiting.sort_by_key(|call| std::cmp::Reverse(call.age));
-        Activity { collectives: self.collectives, last: last.map(|entry| aged(entry, 0)), waiting }
+        let last = last.map(|entry| aged(entry, now.since(entry.began)));
+        Activity { collectives: self.collectives, last, waiting }
+    }
+
+    fn waited_since(&self, stamp: Timestamp, now: Now) -> Duration {
+        let whole = now.since(stamp);
+        let overlap =
+            |&(ended, length): &(_, Duration)| length.min(whole.saturating_sub(now.since(ended)));
+        whole.saturating_sub(self.pauses.iter().map(overlap).sum())
     }
 
     /// The first unfinished call that looks like this.

@@ -2,17 +2,32 @@
 
 use crate::{Error, ErrorKind, Rank};
 use std::fmt::{Display, Write};
+use std::sync::OnceLock;
 
 /// One rank's place in a group.
 #[derive(Clone, Debug)]
 pub struct Naming {
     pub group: String,
+    /// What the program calls the group, which may be said only after it has formed.
+    pub description: OnceLock<String>,
     pub rank: Rank,
     /// One for each rank of the group.
     pub global_ranks: Vec<Rank>,
 }
 
 impl Naming {
+    pub fn new(group: &str, rank: Rank, global_ranks: Vec<Rank>) -> Self {
+        Self { group: group.into(), description: OnceLock::new(), rank, global_ranks }
+    }
+
+    /// What follows the word "group": "17", or "17 (tensor_parallel)".
+    pub fn label(&self) -> String {
+        match self.description.get() {
+            Some(description) => format!("{} ({description})", self.group),
+            None => self.group.clone(),
+        }
+    }
+
     pub fn size(&self) -> usize {
         self.global_ranks.len()
     }
@@ -54,7 +69,7 @@ impl Naming {
     }
 
     pub fn say(&self, message: impl Display) -> String {
-        format!("group {}: {message}", self.group)
+        format!("group {}: {message}", self.label())
     }
 
     pub fn error(&self, kind: ErrorKind, message: impl Display) -> Error {
@@ -105,7 +120,7 @@ mod tests {
     use super::*;
 
     fn naming(global_ranks: impl Iterator<Item = Rank>) -> Naming {
-        Naming { group: "g".into(), rank: 0, global_ranks: global_ranks.collect() }
+        Naming::new("g", 0, global_ranks.collect())
     }
 
     #[test]

@@ -23,7 +23,6 @@ use rsccl_net::tcp::{ConnectionManager, Link};
 use sender::Sender;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
 
 const CHANNEL_TO_SELF: usize = 128 * 1024;
 
@@ -77,7 +76,7 @@ impl Transfers {
         }
         self.posted.push_back(transfer);
         for receiver in &mut self.receivers {
-            if receiver.offer_unmatched(&mut self.posted, progress).map_err(Symptom::Known)? {
+            if receiver.offer_unmatched(&mut self.posted, progress)? {
                 break;
             }
         }
@@ -104,7 +103,7 @@ impl Transfers {
         }
         // Before sleeping, make room for peers that may be stuck in a send of their own.
         for receiver in &mut self.receivers {
-            receiver.advance(&mut self.posted, thorough, progress).map_err(Symptom::Known)?;
+            receiver.advance(&mut self.posted, thorough, progress)?;
             if let Some(cause) = &receiver.ended {
                 let names_it = |receive: &Transfer| receive.call.peer() == Some(receiver.peer);
                 if receiver.pending().next().is_some() || self.posted.iter().any(names_it) {
@@ -145,7 +144,7 @@ impl Transfers {
     }
 
     fn check_deadlines(&self) -> Result<(), Symptom> {
-        let now = Instant::now();
+        let now = rsccl_net::clock::now();
         match self.pending().find(|transfer| now - transfer.since >= transfer.timeout) {
             None => Ok(()),
             Some(&Transfer { call, timeout, .. }) => {

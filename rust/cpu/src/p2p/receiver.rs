@@ -7,10 +7,12 @@ use super::frame::{Frame, FrameReader, Label, MAX_OFFERS, OutgoingFrame, WINDOW,
 use super::transfer::{Progress, STEPS_PER_TURN, Transfer};
 use crate::pipe::Pipe;
 use rsccl_core::schedule::{Span, calls_differ};
-use rsccl_core::{Error, Kind, Rank, Result, Signature};
+use rsccl_core::{Kind, Rank, Signature, Symptom};
 use rsccl_net::tcp::Traffic;
 use std::collections::VecDeque;
 use std::io;
+
+type Result<T, E = Symptom> = std::result::Result<T, E>;
 
 pub struct Receiver {
     pub peer: Rank,
@@ -113,7 +115,7 @@ impl Receiver {
                 Ok(true) => progress.moved = true,
                 Ok(false) => break,
                 Err(Stop::Ended(cause)) => self.ended = Some(cause),
-                Err(Stop::Mismatch(error)) => return Err(error),
+                Err(Stop::Mismatch(symptom)) => return Err(symptom),
             }
             self.write_answers(progress);
         }
@@ -210,7 +212,8 @@ impl Receiver {
                 count: label.bytes / label.dtype.size() as u64,
                 ..receive.call
             };
-            return Err(calls_differ((self.peer, send), (self.rank, receive.call)));
+            let error = calls_differ((self.peer, send), (self.rank, receive.call));
+            return Err(Symptom::Mismatch { call: receive.call, error });
         }
         Ok(posted.remove(index).expect("just seen"))
     }
@@ -268,7 +271,7 @@ impl Receiver {
 
 enum Stop {
     Ended(io::Error),
-    Mismatch(Error),
+    Mismatch(Symptom),
 }
 
 impl From<io::Error> for Stop {
@@ -277,8 +280,8 @@ impl From<io::Error> for Stop {
     }
 }
 
-impl From<Error> for Stop {
-    fn from(error: Error) -> Self {
-        Self::Mismatch(error)
+impl From<Symptom> for Stop {
+    fn from(symptom: Symptom) -> Self {
+        Self::Mismatch(symptom)
     }
 }

@@ -22,7 +22,7 @@ impl Transfer {
     pub unsafe fn new(op: &Op, timeout: Duration, ticket: Ticket) -> Self {
         let side = if op.kind == Kind::Send { &op.input } else { &op.output };
         let buffer = Span::of(side.whole(), op.dtype);
-        Self { call: Signature::of(op), buffer, since: Instant::now(), timeout, ticket }
+        Self { call: Signature::of(op), buffer, since: rsccl_net::clock::now(), timeout, ticket }
     }
 
     pub fn ticket(&self) -> &Ticket {

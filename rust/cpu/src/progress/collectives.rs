@@ -5,6 +5,7 @@ use crate::poll::Effort;
 use crate::ticket::Ticket;
 use rsccl_core::schedule::{Fault, Schedule, Step};
 use rsccl_core::{DeviceKind, Op, Signature, Symptom};
+use rsccl_net::clock;
 use std::pin::Pin;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
@@ -97,7 +98,7 @@ impl Clock {
         effort: Effort,
     ) -> Poll<F::Output> {
         let before_sleep = effort == Effort::BeforeSleep;
-        let mut waited = || self.start.get_or_insert_with(Instant::now).elapsed();
+        let mut waited = || clock::since(*self.start.get_or_insert_with(clock::now));
         poll_state.overdue.store(before_sleep && waited() >= self.timeout, Relaxed);
         poll_state.before_sleep.store(before_sleep, Relaxed);
         poll_state.moved.store(false, Relaxed);
@@ -107,7 +108,7 @@ impl Clock {
     #[cold]
     pub fn symptom(&self, fault: Fault, call: Signature) -> Symptom {
         match fault {
-            Fault::Mismatch(error) => Symptom::Known(error),
+            Fault::Mismatch(error) => Symptom::Mismatch { call, error },
             Fault::LinkLost(peer, detail) => Symptom::LinkLost { peer: Some(peer), detail },
             Fault::Stalled(waiting_for) => {
                 Symptom::Stalled { device: DeviceKind::Cpu, call, after: self.timeout, waiting_for }

@@ -6,7 +6,7 @@
 use super::{Doorbell, Mapping, OwnDoorbell, ShmDomain};
 use rsccl_core::schedule::Layout;
 use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster};
-use rsccl_net::Private;
+use rsccl_net::{Private, clock};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
@@ -18,7 +18,7 @@ use rustix::process::{Resource, getrlimit};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const ASK_INTERRUPT_EVERY: Duration = Duration::from_millis(20);
 /// A full socket gives no sign when it has room again.
@@ -71,7 +71,7 @@ impl Offer {
         mappings[me] = Some(own);
 
         let mut unsent: Vec<_> = members.iter().filter(|(rank, _)| *rank != roster.rank).collect();
-        let (start, mut asked) = (Instant::now(), Duration::ZERO);
+        let (start, mut asked) = (clock::now(), Duration::ZERO);
         loop {
             for entry @ &(rank, socket_id) in std::mem::take(&mut unsent) {
                 match self.send(socket_id, &proof(roster, roster.rank, rank)) {
@@ -97,7 +97,7 @@ impl Offer {
 
             let missing = mappings.iter().position(Option::is_none).map(|member| &members[member]);
             let Some((awaited, _)) = missing.or(unsent.first().copied()) else { break };
-            let waited = start.elapsed();
+            let waited = clock::since(start);
             if waited >= timeout {
                 let message = format!("rank {awaited} did not share its memory in {timeout:.1?}");
                 return Err(Error::new(ErrorKind::Timeout, message));

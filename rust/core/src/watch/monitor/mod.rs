@@ -14,7 +14,7 @@ use super::router::Router;
 use super::{
     Action, Activity, Check, Elsewhere, Environment, Loss, Message, Naming, NumberedCall, Round,
 };
-use crate::{Error, ErrorKind, Rank, Symptom};
+use crate::{DeviceKind, Error, ErrorKind, Rank, Symptom};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -149,6 +149,13 @@ impl HealthMonitor {
         let question = match symptom {
             Symptom::Known(error) => {
                 return self.fail_with(self.naming.own(&error), self.naming.for_peers(&error));
+            }
+            Symptom::Mismatch { call, mut error } => {
+                if let Some(call) = local.journal().lock().find(DeviceKind::Cpu, &call) {
+                    let kind = if call.is_collective() { "collective" } else { "receive" };
+                    error.message += &format!(" ({kind} #{})", call.number);
+                }
+                return self.fail(self.naming.own(&error));
             }
             Symptom::LinkLost { peer, detail } => Question::LinkLost { peer, detail },
             Symptom::Stalled { device, call: signature, after, mut waiting_for } => {

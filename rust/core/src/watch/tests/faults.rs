@@ -136,6 +136,18 @@ fn a_slow_rank_earns_one_warning_and_no_failure() {
 }
 
 #[test]
+fn a_pause_brings_no_warning_nearer() {
+    let mut world = World::new(2);
+    world.begin(0, Cpu, &Op::barrier());
+    world.pass(3000);
+    world.pause(Duration::from_secs(3600));
+    world.pass(1900);
+    world.expect_calm();
+    world.pass(300);
+    assert!(world.nodes[0].warnings[0].contains("has taken 5.0s of its 10.0s"));
+}
+
+#[test]
 fn a_departed_sender_fails_only_the_receive_that_it_never_served() {
     let mut world = World::new(32);
     world.call(13, Cpu, &transfer(Send, 0, 8, 0));

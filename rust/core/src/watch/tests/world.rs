@@ -75,7 +75,7 @@ impl Environment for View<'_> {
 }
 
 pub fn naming(rank: Rank, size: usize) -> Arc<Naming> {
-    Arc::new(Naming { group: "g".into(), rank, global_ranks: (0..size).collect() })
+    Arc::new(Naming::new("g", rank, (0..size).collect()))
 }
 
 pub fn op(kind: Kind, count: usize) -> Op {
@@ -137,6 +137,14 @@ impl World {
         self.states[rank] = State::Gone;
         let links = self.nodes[rank].monitor.links();
         self.in_flight.extend(links.map(|peer| (rank, peer, Err(Loss::Closed))));
+    }
+
+    /// All ranks are suspended together.
+    pub fn pause(&mut self, length: Duration) {
+        self.time += length;
+        for node in &self.nodes {
+            node.journal.lock().note_pause(self.time.as_millis() as u64, length);
+        }
     }
 
     pub fn pass(&mut self, milliseconds: u32) {
