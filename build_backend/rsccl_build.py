@@ -1,4 +1,4 @@
-"""The PEP 517 backend: maturin, pointed at the torch that rsccl will run with.
+"""The PEP 517 backend: maturin builds the engine, and a shim is added for the user's torch.
 
 c10d has no stable ABI, and build isolation hides the torch that is already installed. So that one
 is looked for. Where there is none, the build takes the newest, as the installer is about to.
@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from maturin import (
     prepare_metadata_for_build_wheel,
 )
 
+import shims
 from target_torch import REQUIREMENT, find_torch, visible_torch
 
 __all__ = [
@@ -52,23 +54,29 @@ get_requires_for_build_editable = get_requires_for_build_wheel
 def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
-    _choose_torch()
-    return str(maturin.build_wheel(wheel_directory, config_settings, metadata_directory))
+    torch = _choose_torch()
+    name = str(maturin.build_wheel(wheel_directory, config_settings, metadata_directory))
+    with tempfile.TemporaryDirectory() as cache:
+        shims.add_to_wheel(Path(wheel_directory, name), [torch], Path(cache))
+    return name
 
 
 def build_editable(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
-    _choose_torch()
-    return str(maturin.build_editable(wheel_directory, config_settings, metadata_directory))
+    torch = _choose_torch()
+    name = str(maturin.build_editable(wheel_directory, config_settings, metadata_directory))
+    with tempfile.TemporaryDirectory() as cache:
+        shims.add_to_package(Path("python").absolute(), [torch], Path(cache))
+    return name
 
 
-def _choose_torch() -> None:
+def _choose_torch() -> Path:
     folder = find_torch() or visible_torch()
     if folder is None:
         sys.exit(f"rsccl is compiled against torch: first run pip install '{REQUIREMENT}'")
     print(f"Building rsccl against {folder}", flush=True)
-    os.environ["RSCCL_TORCH_DIR"] = str(folder)
+    return folder
 
 
 def _check_tools() -> None:

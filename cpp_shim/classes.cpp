@@ -124,6 +124,17 @@ void addBackend(py::module_& module) {
       .def("_describe", [](Backend& self) { return std::string(self.group().describe()); });
 }
 
+// The classes join the engine's module, so that their names are the same under every torch.
+void attach(py::module_ engineModule) {
+  if (engineModule.attr("INTERFACE").cast<std::string>() != RSCCL_INTERFACE) {
+    throw py::import_error("it was compiled for another build of the engine");
+  }
+  ffi::set_interrupt(std::make_unique<CtrlC>());
+  addOptions(engineModule);
+  addWork(engineModule);
+  addBackend(engineModule);
+}
+
 }  // namespace
 
 c10::intrusive_ptr<Options> translate(const c10::intrusive_ptr<c10d::Backend::Options>& given) {
@@ -132,11 +143,6 @@ c10::intrusive_ptr<Options> translate(const c10::intrusive_ptr<c10d::Backend::Op
   return c10::make_intrusive<Options>(ours.cast<const Options&>());
 }
 
-void ffi::addClasses(size_t address) {
-  auto module = py::reinterpret_borrow<py::module_>(reinterpret_cast<PyObject*>(address));
-  addOptions(module);
-  addWork(module);
-  addBackend(module);
-}
-
 }  // namespace rsccl
+
+PYBIND11_MODULE(binding, module) { module.def("attach", rsccl::attach); }

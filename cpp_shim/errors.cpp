@@ -14,7 +14,7 @@ thread_local std::exception_ptr pendingInterrupt;
 
 // Only SIGINT's handler runs here. Others, such as those that save a checkpoint on SIGTERM, call
 // collectives themselves and must wait until this one is over.
-bool ffi::interrupted() {
+bool CtrlC::isRequested() const {
   if (syscall(SYS_gettid) != getpid() || !Py_IsInitialized()) {
     return false;
   }

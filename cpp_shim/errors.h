@@ -7,6 +7,11 @@
 
 namespace rsccl {
 
+class CtrlC final : public ffi::Interrupt {
+ public:
+  bool isRequested() const override;
+};
+
 [[noreturn]] void raise(const rust::Error& error);
 
 // Throws what Python's SIGINT handler raised while this thread was in the engine, if anything.

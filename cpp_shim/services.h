@@ -1,5 +1,5 @@
-// What the engine asks of its host. The generated bridge includes this, so it names nothing of
-// torch.
+// What the engine asks of its host. The engine is compiled with this file, so it names nothing of
+// torch, and reaches the shim only through the objects that it is given.
 #pragma once
 
 #include <functional>
@@ -34,7 +34,10 @@ class Callback {
   std::function<void()> body_;
 };
 
-bool interrupted();
-void addClasses(size_t module);
+class Interrupt {
+ public:
+  virtual ~Interrupt() = default;
+  virtual bool isRequested() const = 0;
+};
 
 }  // namespace rsccl::ffi

@@ -55,16 +55,6 @@ def package(tmp_path):
     return Path(shutil.copytree(Path(rsccl.__file__).parent, tmp_path / "rsccl"))
 
 
-def test_a_build_for_another_torch_gives_the_command_that_mends_it(package):
-    (extension,) = package.glob("_native*.so")
-    stamp = b"<rsccl built for torch "
-    extension.write_bytes(extension.read_bytes().replace(stamp + b"2", stamp + b"1"))
-    done = python("-c", ONE_RANK, cwd=package.parent, check=False)
-    assert (done.returncode, done.stdout) == (1, "imported\n")
-    assert "was built for torch 1." in done.stderr
-    assert "pip install --force-reinstall --no-deps --no-cache-dir" in done.stderr
-
-
 def test_a_failure_to_register_does_not_break_torch(package):
     (package / "_replace.py").write_text("raise OSError('damaged')")
     done = python("-c", "import torch; print('imported')", cwd=package.parent)

@@ -74,11 +74,15 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_extension(report: _Report) -> ModuleType | None:
     try:
-        from rsccl._extension import native
+        from rsccl._extension import SHIM, native
+        from rsccl._shim.compiler import PREBUILT
     except (ImportError, ValueError) as error:
         report.problem("rsccl", error)
         return None
     report.note("rsccl", f"{native.VERSION} at {os.path.dirname(rsccl.__file__)}")
+    report.note(
+        "shim", f"{'came with rsccl' if SHIM.parent == PREBUILT else 'compiled here'}: {SHIM}"
+    )
     if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD") == "0":
         report.note("", "TORCH_DEVICE_BACKEND_AUTOLOAD=0, so programs must `import rsccl`")
     return native

@@ -1,75 +1,33 @@
-//! Compiles `cpp_shim/` against the torch in `RSCCL_TORCH_DIR`, or else the one that Python finds.
+//! Compiles the engine's half of the cxx bridge, and embeds the C++ files that a shim needs to call
+//! this very engine. Nothing here depends on torch.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::{env, fs};
+use std::{env, fs, io};
 
-fn variable(name: &str) -> Option<String> {
-    println!("cargo::rerun-if-env-changed={name}");
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
+const SERVICES: &str = "../../cpp_shim/services.h";
 
-fn ask_python(code: &str, wanted: &str) -> PathBuf {
-    let python = variable("PYO3_PYTHON").unwrap_or_else(|| "python3".into());
-    match Command::new(&python).args(["-c", code]).output() {
-        Ok(output) if output.status.success() => {
-            String::from_utf8_lossy(&output.stdout).trim().into()
-        }
-        _ => panic!("{python} could not find {wanted}"),
-    }
-}
-
-/// Such as "2.11.0", without the build's local label.
-fn torch_version(torch: &Path) -> String {
-    let file = torch.join("version.py");
-    println!("cargo::rerun-if-changed={}", file.display());
-    let text = fs::read_to_string(&file).expect("the torch folder has no version.py");
-    let line = text.lines().find(|line| line.starts_with("__version__"));
-    let version = line.and_then(|line| line.split(['\'', '"', '+']).nth(1));
-    version.expect("torch's version.py names no version").into()
-}
-
-/// One file that includes all of the shim, because most of a compilation goes on torch's headers.
-fn unite(shim: &Path) -> PathBuf {
-    let files = fs::read_dir(shim).expect("cpp_shim is missing").flatten().map(|e| e.file_name());
-    let mut sources: Vec<_> = files.filter_map(|name| name.into_string().ok()).collect();
-    sources.retain(|name| name.ends_with(".cpp"));
-    sources.sort();
-    let united = PathBuf::from(env::var("OUT_DIR").unwrap()).join("shim.cpp");
-    let includes: String = sources.iter().map(|name| format!("#include \"{name}\"\n")).collect();
-    fs::write(&united, includes).unwrap();
-    united
-}
-
-fn main() {
-    let torch = variable("RSCCL_TORCH_DIR").map(PathBuf::from).unwrap_or_else(|| {
-        let code =
-            "import importlib.util as u; print(*u.find_spec('torch').submodule_search_locations)";
-        ask_python(code, "torch; install it, or name its folder in RSCCL_TORCH_DIR")
-    });
-    let headers =
-        ask_python("import sysconfig; print(sysconfig.get_path('include'))", "its headers");
-    assert!(
-        headers.join("Python.h").exists(),
-        "Python.h is not in {}; install Python's headers (python3-dev on Debian and Ubuntu)",
-        headers.display()
-    );
-    println!("cargo::rustc-env=RSCCL_TORCH_VERSION={}", torch_version(&torch));
-
-    let shim = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../cpp_shim");
+fn main() -> io::Result<()> {
+    let services = Path::new(SERVICES);
     let mut build = cxx_build::bridge("src/ffi.rs");
-    for include in [torch.join("include"), torch.join("include/torch/csrc/api/include"), headers] {
-        build.flag("-isystem").flag(include);
-    }
-    build.include(&shim).file(unite(&shim)).std("c++20").debug(false);
-    build.flag("-fvisibility=hidden").flag("-Wno-missing-field-initializers");
-    build.define("NDEBUG", None).compile("rsccl_shim");
-
+    build.include(services.with_file_name("")).std("c++20").compile("rsccl_bridge");
     println!("cargo::rerun-if-changed=src/ffi.rs");
-    println!("cargo::rerun-if-changed={}", shim.display());
-    // No run path: torch is imported first, so its libraries are loaded already.
-    println!("cargo::rustc-link-search=native={}", torch.join("lib").display());
-    for library in ["c10", "torch_cpu", "torch_python"] {
-        println!("cargo::rustc-link-lib=dylib={library}");
-    }
+    println!("cargo::rerun-if-changed={SERVICES}");
+    // A shim asks for the engine by this name, and so gets the one that Python has loaded.
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,librsccl_engine.so");
+
+    let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
+    let generated = |path| fs::read_to_string(out.join("cxxbridge").join(path));
+    let cxx_header = PathBuf::from(env::var_os("DEP_CXXBRIDGE1_HEADER").unwrap());
+    let cxx_source = fs::read_to_string(cxx_header.with_file_name("../src/cxx.cc"))?;
+    let bindings = [
+        ("rust/cxx.h", fs::read_to_string(cxx_header)?),
+        ("cxx.cc", cxx_source.replace("../include/cxx.h", "rust/cxx.h")),
+        ("rsccl-bridge/src/ffi.rs.h", generated("include/rsccl-bridge/src/ffi.rs.h")?),
+        ("ffi.rs.cc", generated("sources/rsccl-bridge/src/ffi.rs.cc")?),
+    ];
+    let mut hasher = DefaultHasher::new();
+    (&bindings, fs::read(services)?).hash(&mut hasher);
+    println!("cargo::rustc-env=INTERFACE={:016x}", hasher.finish());
+    fs::write(out.join("bindings.rs"), format!("{bindings:?}"))
 }

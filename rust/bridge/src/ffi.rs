@@ -5,6 +5,7 @@
 
 use crate::group::{Group, algorithm_code, check_options, dtype_code, join, operation_name};
 use crate::memory::Region;
+use crate::shim::set_interrupt;
 use crate::tensors::{extent, overlaps_itself, split_rows};
 use crate::work::Work;
 
@@ -114,12 +115,13 @@ mod bridge {
         type Callback;
         fn run(self: &Callback) -> Result<()>;
 
-        fn interrupted() -> bool;
-        #[cxx_name = "addClasses"]
-        fn add_classes(module: usize) -> Result<()>;
+        type Interrupt;
+        #[cxx_name = "isRequested"]
+        fn is_requested(self: &Interrupt) -> bool;
     }
 
     extern "Rust" {
+        fn set_interrupt(interrupt: UniquePtr<Interrupt>);
         fn dtype_code(name: &str, size: usize) -> Result<u8>;
         fn algorithm_code(name: &str) -> Result<u8>;
         fn operation_name(kind: Kind) -> &'static str;
@@ -229,6 +231,10 @@ unsafe impl Sync for Store {}
 unsafe impl Send for Callback {}
 // SAFETY: as above.
 unsafe impl Sync for Callback {}
+// SAFETY: it keeps its state for each thread.
+unsafe impl Send for Interrupt {}
+// SAFETY: as above.
+unsafe impl Sync for Interrupt {}
 
 impl Callback {
     /// Nobody is left to catch what a callback throws.

@@ -1,4 +1,5 @@
-//! The Python extension. `ffi` joins the engine to the C++ shim, and this file to Python.
+//! The engine as a Python extension that knows nothing of torch. `ffi` joins it to a C++ shim, which
+//! is a library of its own, and this file to Python.
 
 mod diagnostics;
 mod failure;
@@ -9,6 +10,7 @@ mod memory;
 mod nvshmem;
 mod python;
 mod raw_nccl;
+mod shim;
 mod subgroups;
 mod tensors;
 mod timeouts;
@@ -18,9 +20,6 @@ mod work;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use std::collections::HashMap;
-
-/// Python looks for this in the file before it loads it, since loading under another torch may crash.
-const BUILT_FOR: &str = concat!("<rsccl built for torch ", env!("RSCCL_TORCH_VERSION"), ">");
 
 /// How many operations of each kind this process has submitted.
 #[pyfunction]
@@ -48,8 +47,6 @@ fn prepare_exit(py: Python<'_>) {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     logging::start().map_err(|error| PyValueError::new_err(error.message))?;
-    rsccl_engine::set_interrupt(ffi::interrupted);
-    module.add("BUILT_FOR", BUILT_FOR)?;
     module.add_function(wrap_pyfunction!(operation_counts, module)?)?;
     module.add_function(wrap_pyfunction!(hint_master, module)?)?;
     module.add_function(wrap_pyfunction!(prepare_exit, module)?)?;
@@ -60,6 +57,5 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     diagnostics::add_to(module)?;
     nvshmem::add_to(module)?;
     raw_nccl::add_to(module)?;
-    ffi::add_classes(module.as_ptr() as usize)
-        .map_err(|error| pyo3::exceptions::PyImportError::new_err(error.to_string()))
+    shim::add_to(module)
 }
