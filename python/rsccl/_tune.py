@@ -22,7 +22,7 @@ from rsccl._communicator import Communicator
 from rsccl._extension import native
 
 # "auto" stands for what the group does without a table.
-CANDIDATES = ("auto", "broadcast_sum", "gather_sum", "two_shot", "ring")
+CANDIDATES = ("auto", *native.tunable_algorithms())
 SMALLEST = 1 << 10
 # A kernel must beat the default by this much to displace it.
 MARGIN = 0.95

@@ -7,7 +7,7 @@ use crate::timeouts::{positive_millis, timeout};
 use crate::work::Work;
 use cxx::UniquePtr;
 use rsccl_engine::{
-    self as engine, Algorithm, Buffer, DType, Error, ErrorKind, Factor, Kind, Op, Parts, Place,
+    self as engine, Buffer, DType, Error, ErrorKind, Factor, Kind, Method, Operation, Parts, Place,
     Rank, ReduceOp, Stream,
 };
 use smallvec::SmallVec;
@@ -28,25 +28,25 @@ pub fn dtype_code(name: &str, size: usize) -> Result<u8, Failure> {
     dtype.map(|dtype| *dtype as u8).ok_or_else(unknown)
 }
 
+/// The place in [`Method::all`] of the algorithm or codec that is called `name`.
 pub fn algorithm_code(name: &str) -> Result<u8, Failure> {
-    guarded(|| Ok(name.parse::<Algorithm>()? as u8))
+    let method = guarded(|| name.parse::<Method>())?;
+    Ok(Method::all().iter().take_while(|(_, known)| *known != method).count() as u8)
 }
 
 pub fn operation_name(kind: ffi::Kind) -> &'static str {
     Kind::ALL[usize::from(kind.repr)].name()
 }
 
-fn options(options: &ffi::Options) -> Result<engine::Options, Error> {
-    let mut nccl = engine::NcclConfig::default();
-    options.nccl.iter().try_for_each(|setting| nccl.set(&setting.name, &setting.value))?;
+fn options(options: &ffi::Options) -> Result<engine::Config, Error> {
+    let mut config = engine::Config::default();
+    options.nccl.iter().try_for_each(|setting| config.nccl.set(&setting.name, &setting.value))?;
     let named = Some(&options.algorithm).filter(|name| !name.is_empty());
-    Ok(engine::Options {
-        algorithm: named.map(|name| name.parse()).transpose()?,
-        deterministic: options.deterministic,
-        high_priority_stream: options.high_priority_stream,
-        shared_memory_bytes: options.shared_memory_bytes.try_into().ok(),
-        nccl,
-    })
+    config.method = named.map(|name| name.parse()).transpose()?;
+    config.deterministic = options.deterministic;
+    config.high_priority_stream = options.high_priority_stream;
+    config.shared_memory_bytes = options.shared_memory_bytes.try_into().ok();
+    Ok(config)
 }
 
 pub fn check_options(given: &ffi::Options) -> Result<(), Failure> {
@@ -62,7 +62,7 @@ pub fn join(
     let ffi::Membership { name, rank, global_ranks } = membership;
     let (store, membership) = (TorchStore(store), engine::Membership { name, rank, global_ranks });
     guarded(|| {
-        engine::Group::join(Arc::new(store), membership, timeout(timeout_ms), options(given)?)
+        engine::Group::join_with(Arc::new(store), membership, timeout(timeout_ms), options(given)?)
     })
     .map(|group| Box::new(Group(group)))
 }
@@ -74,13 +74,14 @@ impl From<engine::Membership> for ffi::Membership {
 }
 
 #[inline]
-fn op(descriptor: &Descriptor, spans: &[Span]) -> Op {
+fn op(descriptor: &Descriptor, spans: &[Span]) -> Operation {
     let buffer = |span: &Span| Buffer { addr: span.addr, count: span.count };
     let parts = |side: &Side| match &spans[side.first..][..side.length] {
         spans if side.per_rank => Parts::PerRank(spans.iter().map(buffer).collect()),
         spans => Parts::Whole(spans.first().map(buffer).unwrap_or_default()),
     };
-    Op {
+    let Method { algorithm, codec, .. } = Method::all()[usize::from(descriptor.algorithm)].1;
+    Operation {
         kind: Kind::ALL[usize::from(descriptor.kind.repr)],
         dtype: DType::ALL[usize::from(descriptor.dtype)],
         reduce: ReduceOp::ALL[usize::from(descriptor.reduce)],
@@ -88,7 +89,8 @@ fn op(descriptor: &Descriptor, spans: &[Span]) -> Op {
             0 => Factor::Host(descriptor.factor),
             addr => Factor::Device(addr),
         },
-        algorithm: Algorithm::ALL[usize::from(descriptor.algorithm)],
+        algorithm,
+        codec,
         keeps_loss: descriptor.keeps_loss,
         placement: 0,
         peer: descriptor.has_peer.then_some(descriptor.peer as Rank),
@@ -100,7 +102,7 @@ fn op(descriptor: &Descriptor, spans: &[Span]) -> Op {
 
 impl Group {
     /// # Safety
-    /// As for [`engine::Group::submit`].
+    /// As for [`engine::Group::enqueue`].
     pub unsafe fn submit(
         &self,
         descriptors: &[Descriptor],
@@ -110,7 +112,7 @@ impl Group {
     ) -> Result<*mut Work, Failure> {
         guarded(|| {
             // `collect` would move each operation twice more.
-            let mut ops = SmallVec::<[Op; 1]>::new();
+            let mut ops = SmallVec::<[Operation; 1]>::new();
             descriptors.iter().for_each(|descriptor| ops.push(op(descriptor, spans)));
             let call = engine::Call {
                 place: match call.device {
@@ -127,7 +129,7 @@ impl Group {
                 },
             };
             // SAFETY: the caller vouches for the spans.
-            let work = unsafe { self.0.submit(&mut ops, &call) }?;
+            let work = unsafe { self.0.enqueue(&mut ops, &call) }?;
             Ok(work.map_or(std::ptr::null_mut(), |work| Box::into_raw(Box::new(Work(work)))))
         })
     }
@@ -147,7 +149,7 @@ impl Group {
         timeout_ms: i64,
         given: &ffi::Options,
     ) -> Result<Box<Self>, Failure> {
-        guarded(|| self.0.shrink(&ranks(excluded), timeout(timeout_ms), options(given)?))
+        guarded(|| self.0.shrink_with(&ranks(excluded), timeout(timeout_ms), options(given)?))
             .map(|group| Box::new(Self(group)))
     }
 

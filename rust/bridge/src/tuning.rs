@@ -3,6 +3,7 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rsccl_core::TuningDocument;
+use rsccl_engine::Method;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{fs, os::unix::fs::PermissionsExt};
@@ -10,6 +11,13 @@ use std::{fs, os::unix::fs::PermissionsExt};
 #[pyfunction]
 fn tuning_file() -> Option<PathBuf> {
     rsccl_engine::tuning_file()
+}
+
+/// The algorithms that a table may name, each once, apart from "auto" and "nccl".
+#[pyfunction]
+fn tunable_algorithms() -> Vec<&'static str> {
+    let own = Method::all().iter().filter(|(word, method)| method.algorithm.as_str() == *word);
+    own.map(|(word, _)| *word).filter(|word| !["auto", "nccl"].contains(word)).collect()
 }
 
 fn read(path: &Path) -> PyResult<TuningDocument> {
@@ -45,6 +53,7 @@ fn save_tuning_table(path: PathBuf, table: &str) -> PyResult<()> {
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(tuning_file, module)?)?;
+    module.add_function(wrap_pyfunction!(tunable_algorithms, module)?)?;
     module.add_function(wrap_pyfunction!(check_tuning_file, module)?)?;
     module.add_function(wrap_pyfunction!(save_tuning_table, module)?)
 }

@@ -1,109 +1,73 @@
-//! The ways to reduce that a caller can ask for by name.
+//! The name by which a call asks for an algorithm. The algorithms are the transports' own.
 
-use crate::{DType, Error, Kind, Op, ReduceOp, Result};
+use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
 use std::fmt;
-use std::str::FromStr;
 
 /// The most ranks whose GPU memory one kernel reaches.
 pub const MOST_PEERS: usize = 8;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[repr(u8)]
-pub enum Algorithm {
-    #[default]
-    Auto,
-    Nccl,
-    /// Partial sums pass from neighbour to neighbour, and then the results do.
-    Ring,
-    /// Each rank reads all its peers and sums.
-    GatherSum,
-    /// Each rank pushes flagged packets to all its peers, with no separate barrier.
-    BroadcastSum,
-    /// Each rank sums a slice and gives it to all.
-    TwoShot,
-    /// The lossy ones, which send narrow values with a scale for each block.
-    Fp8,
-    Int8,
-    Int4,
-}
+/// An algorithm's name, held inline so that a signature can carry it to other ranks.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct AlgorithmName([u8; Self::LONGEST]);
 
-impl Algorithm {
-    /// Every algorithm, indexed by its discriminant.
-    pub const ALL: &[Self] = {
-        use Algorithm::*;
-        &[Auto, Nccl, Ring, GatherSum, BroadcastSum, TwoShot, Fp8, Int8, Int4]
-    };
+impl AlgorithmName {
+    const LONGEST: usize = 16;
+    /// Leaves the choice to rsccl.
+    pub const AUTO: Self = Self::new("auto");
+    /// Keeps a call on NCCL, even where one of rsccl's kernels would be chosen.
+    pub const NCCL: Self = Self::new("nccl");
 
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Nccl => "nccl",
-            Self::Ring => "ring",
-            Self::GatherSum => "gather_sum",
-            Self::BroadcastSum => "broadcast_sum",
-            Self::TwoShot => "two_shot",
-            Self::Fp8 => "fp8",
-            Self::Int8 => "int8",
-            Self::Int4 => "int4",
-        }
+    /// # Panics
+    /// If the name has more than 16 bytes.
+    pub const fn new(name: &str) -> Self {
+        let mut bytes = [0; Self::LONGEST];
+        bytes.split_at_mut(name.len()).0.copy_from_slice(name.as_bytes());
+        Self(bytes)
     }
 
-    pub const fn is_quantized(self) -> bool {
-        matches!(self, Self::Fp8 | Self::Int8 | Self::Int4)
+    /// The name as it is typed.
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(&self.0).expect("it was made from text").trim_end_matches('\0')
     }
 
-    /// Whether it is one of the kernels that read and write the peers' GPU memory.
-    pub const fn uses_peer_memory(self) -> bool {
-        matches!(self, Self::Ring | Self::GatherSum | Self::BroadcastSum | Self::TwoShot)
-    }
-
-    /// Whether an element's bits depend only on that element's inputs, and so not on how tensors
-    /// are bucketed.
-    pub const fn is_deterministic(self) -> bool {
-        matches!(self, Self::Auto | Self::GatherSum | Self::BroadcastSum | Self::TwoShot)
-    }
-
-    /// Why the algorithm cannot run `op` on `size` ranks, whatever the hardware.
-    pub fn objection(self, op: &Op, size: usize, on_gpu: bool) -> Option<&'static str> {
-        let scatters = self.is_quantized() && op.kind == Kind::ReduceScatter;
-        Some(match self {
-            Self::Auto => return None,
-            _ if !on_gpu && !self.is_quantized() => "it is for CUDA tensors",
-            Self::Nccl => return None,
-            _ if op.kind != Kind::AllReduce && !scatters => "it is not for this operation",
-            _ if !matches!(op.dtype, DType::F32 | DType::F16 | DType::BF16) => {
-                "it takes float32, float16 and bfloat16"
-            }
-            _ if !matches!(op.reduce, ReduceOp::Sum | ReduceOp::Avg) => "it takes SUM and AVG",
-            _ if self.uses_peer_memory() && size > MOST_PEERS => "it takes at most 8 ranks",
-            _ => return None,
-        })
-    }
-
-    /// The error for a call that the algorithm cannot serve.
-    pub fn refusal(self, op: &Op, reason: impl fmt::Display) -> Error {
-        Error::unsupported(format_args!("{}: \"{self}\" cannot serve this call: {reason}", op.kind))
+    /// One word for the digest of a call.
+    pub(crate) fn digest(self) -> u64 {
+        let bits = u128::from_le_bytes(self.0);
+        bits as u64 ^ ((bits >> 64) as u64).rotate_left(29)
     }
 }
 
-impl fmt::Display for Algorithm {
+impl Default for AlgorithmName {
+    fn default() -> Self {
+        Self::AUTO
+    }
+}
+
+impl TryFrom<String> for AlgorithmName {
+    type Error = Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        let unknown = || Error::invalid(format_args!("no algorithm is called {name:?}"));
+        (name.len() <= Self::LONGEST).then(|| Self::new(&name)).ok_or_else(unknown)
+    }
+}
+
+impl From<AlgorithmName> for String {
+    fn from(name: AlgorithmName) -> Self {
+        name.as_str().into()
+    }
+}
+
+impl fmt::Display for AlgorithmName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
+        f.write_str(self.as_str())
     }
 }
 
-impl FromStr for Algorithm {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.iter().copied().find(|known| known.name() == name).ok_or_else(|| {
-            let names: Vec<_> = Self::ALL.iter().map(|known| known.name()).collect();
-            Error::invalid(format_args!(
-                "no algorithm is called {name:?}; use {}",
-                names.join(", ")
-            ))
-        })
+impl fmt::Debug for AlgorithmName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_str().fmt(f)
     }
 }

@@ -15,6 +15,7 @@ pub struct Done {
     pub source: Option<Rank>,
 }
 
+/// How work ended.
 pub type Outcome = Result<Done>;
 
 type Callback = Box<dyn FnOnce(&Outcome) + Send>;

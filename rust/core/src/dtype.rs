@@ -1,7 +1,7 @@
 //! Element types and the reductions defined on them.
 
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumString, IntoStaticStr, VariantArray};
+use strum::{Display, EnumString, VariantArray, VariantNames};
 
 /// An element type. The `Bits` types stand for anything that moves but has no arithmetic.
 #[derive(
@@ -15,11 +15,12 @@ use strum::{Display, EnumString, IntoStaticStr, VariantArray};
     Deserialize,
     Display,
     EnumString,
-    IntoStaticStr,
     VariantArray,
+    VariantNames,
 )]
-#[strum(const_into_str, serialize_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 #[repr(u8)]
+#[allow(missing_docs, reason = "each is the type that torch gives this name")]
 pub enum DType {
     Bool,
     #[strum(to_string = "uint8")]
@@ -67,7 +68,7 @@ pub enum DType {
 
 impl DType {
     /// Every type, indexed by its discriminant.
-    pub const ALL: &[Self] = Self::VARIANTS;
+    pub const ALL: &[Self] = <Self as VariantArray>::VARIANTS;
 
     /// Bytes per element.
     pub const fn size(self) -> usize {
@@ -83,14 +84,16 @@ impl DType {
 
     /// The name that torch gives the type.
     pub const fn name(self) -> &'static str {
-        self.into_str()
+        <Self as VariantNames>::VARIANTS[self as usize]
     }
 
+    /// Whether it is a signed or unsigned integer, which `bool` is not.
     pub const fn is_integer(self) -> bool {
         use DType::*;
         matches!(self, U8 | I8 | U16 | I16 | U32 | I32 | U64 | I64)
     }
 
+    /// Whether it is a real floating-point type.
     pub const fn is_float(self) -> bool {
         use DType::*;
         matches!(self, F8E4M3 | F8E5M2 | F8E4M3Fnuz | F8E5M2Fnuz | F16 | BF16 | F32 | F64)
@@ -128,6 +131,7 @@ impl DType {
 )]
 #[strum(serialize_all = "UPPERCASE")]
 #[repr(u8)]
+#[allow(missing_docs, reason = "each is the reduction that torch gives this name")]
 pub enum ReduceOp {
     #[default]
     Sum,
@@ -154,6 +158,7 @@ impl ReduceOp {
 /// The scale of [`ReduceOp::PreMulSum`]. Ranks may pass different ones.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Factor {
+    /// The value itself.
     Host(f64),
     /// The address of one element of the operation's type in GPU memory.
     Device(usize),

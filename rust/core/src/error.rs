@@ -1,6 +1,7 @@
 use serde::{Deserialize, Serialize};
 use std::fmt::Display;
 
+/// A value, or the [`Error`] that the user reads.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for callers that branch on it.
@@ -12,6 +13,7 @@ pub enum ErrorKind {
     Unsupported,
     /// Ranks disagree about a call.
     Mismatch,
+    /// A call did not finish in time.
     Timeout,
     /// A rank died, left or cannot be reached.
     PeerLost,
@@ -29,20 +31,25 @@ pub enum ErrorKind {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
+    /// What went wrong.
     pub kind: ErrorKind,
+    /// The sentence.
     pub message: String,
 }
 
 impl Error {
+    /// An error of any kind.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         Self { kind, message: message.to_string() }
     }
 
+    /// An [`InvalidArgument`](ErrorKind::InvalidArgument).
     pub fn invalid(message: impl Display) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
+    /// An [`Unsupported`](ErrorKind::Unsupported) request.
     pub fn unsupported(message: impl Display) -> Self {
         Self::new(ErrorKind::Unsupported, message)
     }
@@ -52,6 +59,7 @@ impl Error {
         Self::new(ErrorKind::System, format_args!("{action}: {cause}"))
     }
 
+    /// A wait that was [`Interrupted`](ErrorKind::Interrupted).
     pub fn interrupted() -> Self {
         Self::new(ErrorKind::Interrupted, "the wait was interrupted")
     }

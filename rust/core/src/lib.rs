@@ -2,25 +2,35 @@
 
 #![forbid(unsafe_code)]
 
+// The engine exports the types of the modules that must have docs.
+#[warn(missing_docs)]
 mod algorithm;
+#[warn(missing_docs)]
+mod codec;
 mod completion;
+#[warn(missing_docs)]
 mod dtype;
+#[warn(missing_docs)]
 mod error;
+#[warn(missing_docs)]
 mod op;
 pub mod quantized;
 mod roster;
 pub mod schedule;
 mod side_channel;
 mod signature;
+#[warn(missing_docs)]
 mod store;
 pub mod strided;
 mod subgroups;
 mod symptom;
 mod tuning;
+#[warn(missing_docs)]
 mod validate;
 pub mod watch;
 
-pub use algorithm::{Algorithm, MOST_PEERS};
+pub use algorithm::{AlgorithmName, MOST_PEERS};
+pub use codec::Codec;
 pub use completion::{Completion, Done, Interrupt, Outcome};
 pub use dtype::{DType, Factor, ReduceOp};
 pub use error::{Error, ErrorKind, Result};

@@ -1,8 +1,8 @@
 //! The one descriptor that every call becomes.
 
-use crate::{Algorithm, DType, Factor, ReduceOp};
+use crate::{AlgorithmName, Codec, DType, Factor, ReduceOp};
 use serde::{Deserialize, Serialize};
-use std::fmt;
+use strum::{Display, VariantArray, VariantNames};
 
 /// A position within one group.
 pub type Rank = usize;
@@ -11,7 +11,20 @@ pub type Rank = usize;
 ///
 /// "Per rank" means one part for each rank of the group (see [`Parts::part`]); parts may differ in
 /// length. A side that is not listed is empty.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    Display,
+    VariantArray,
+    VariantNames,
+)]
+#[strum(serialize_all = "snake_case")]
 #[repr(u8)]
 pub enum Kind {
     /// Whole input, whole output.
@@ -30,6 +43,7 @@ pub enum Kind {
     ReduceScatter,
     /// Input per rank, output per rank.
     AllToAll,
+    /// No buffers.
     Barrier,
     /// Whole input.
     Send,
@@ -39,66 +53,40 @@ pub enum Kind {
 
 impl Kind {
     /// Every kind, indexed by its discriminant.
-    pub const ALL: &[Self] = {
-        use Kind::*;
-        &[
-            AllReduce,
-            Reduce,
-            Broadcast,
-            AllGather,
-            Gather,
-            Scatter,
-            ReduceScatter,
-            AllToAll,
-            Barrier,
-            Send,
-            Recv,
-        ]
-    };
+    pub const ALL: &[Self] = <Self as VariantArray>::VARIANTS;
 
+    /// The name that torch gives the operation.
     pub const fn name(self) -> &'static str {
-        match self {
-            Self::AllReduce => "all_reduce",
-            Self::Reduce => "reduce",
-            Self::Broadcast => "broadcast",
-            Self::AllGather => "all_gather",
-            Self::Gather => "gather",
-            Self::Scatter => "scatter",
-            Self::ReduceScatter => "reduce_scatter",
-            Self::AllToAll => "all_to_all",
-            Self::Barrier => "barrier",
-            Self::Send => "send",
-            Self::Recv => "recv",
-        }
+        <Self as VariantNames>::VARIANTS[self as usize]
     }
 
+    /// Whether it combines the ranks' elements.
     pub const fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
     }
 
+    /// Whether one rank has a part of its own to play.
     pub const fn is_rooted(self) -> bool {
         matches!(self, Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter)
     }
 
+    /// Whether it is a send or a receive.
     pub const fn is_point_to_point(self) -> bool {
         matches!(self, Self::Send | Self::Recv)
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
     }
 }
 
 /// `count` contiguous elements at `addr`, in host or GPU memory. An empty buffer may be null.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Buffer {
+    /// Where it starts.
     pub addr: usize,
+    /// Its length in elements.
     pub count: usize,
 }
 
 impl Buffer {
+    /// Its length in bytes.
     pub const fn bytes(self, dtype: DType) -> usize {
         self.count * dtype.size()
     }
@@ -108,6 +96,7 @@ impl Buffer {
         Self { addr: self.addr + offset * dtype.size(), count }
     }
 
+    /// Whether the two share a byte.
     pub const fn overlaps(self, other: Self, dtype: DType) -> bool {
         self.count > 0
             && other.count > 0
@@ -121,6 +110,7 @@ impl Buffer {
 pub enum Parts {
     /// One buffer. Where a part per rank is wanted, it divides evenly.
     Whole(Buffer),
+    /// A buffer for each rank, in rank order.
     PerRank(Vec<Buffer>),
 }
 
@@ -131,6 +121,7 @@ impl Default for Parts {
 }
 
 impl Parts {
+    /// The one buffer, or each rank's.
     pub fn buffers(&self) -> &[Buffer] {
         match self {
             Self::Whole(buffer) => std::slice::from_ref(buffer),
@@ -154,6 +145,7 @@ impl Parts {
         }
     }
 
+    /// The elements of all parts.
     pub fn count(&self) -> usize {
         self.buffers().iter().map(|buffer| buffer.count).sum()
     }
@@ -165,11 +157,18 @@ impl Parts {
 /// that this rank contributes to it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Op {
+    /// What is done.
     pub kind: Kind,
+    /// The type of the elements on both sides.
     pub dtype: DType,
+    /// How elements combine, where the kind reduces.
     pub reduce: ReduceOp,
+    /// The scale of a [`ReduceOp::PreMulSum`].
     pub factor: Factor,
-    pub algorithm: Algorithm,
+    /// Who sends what to whom.
+    pub algorithm: AlgorithmName,
+    /// The form in which elements travel.
+    pub codec: Codec,
     /// A quantized all-reduce, out of place, replaces its input with what this rank's rounding lost.
     pub keeps_loss: bool,
     /// Where an all-reduce lies in memory that all ranks allocated together; zero elsewhere.
@@ -178,8 +177,11 @@ pub struct Op {
     /// The root of a rooted collective, or the other end of a send or receive.
     /// A receive without one takes any source.
     pub peer: Option<Rank>,
+    /// A send meets a receive that has the same one.
     pub tag: i32,
+    /// What is read.
     pub input: Parts,
+    /// What is written.
     pub output: Parts,
 }
 
@@ -191,7 +193,8 @@ impl Op {
             dtype,
             reduce: ReduceOp::Sum,
             factor: Factor::Host(1.0),
-            algorithm: Algorithm::Auto,
+            algorithm: AlgorithmName::AUTO,
+            codec: Codec::Plain,
             keeps_loss: false,
             placement: 0,
             peer: None,
@@ -201,6 +204,7 @@ impl Op {
         }
     }
 
+    /// A barrier, which needs nothing filled in.
     pub fn barrier() -> Self {
         Self::new(Kind::Barrier, DType::U8)
     }

@@ -4,7 +4,7 @@
 //! In an all-reduce it encodes the sum, and all ranks decode that, the owner too. So a result
 //! depends neither on who owns what nor on the size of the pieces.
 
-use crate::{Algorithm, Buffer, DType, Kind, Op, Parts, Rank, ReduceOp};
+use crate::{Buffer, Codec, DType, Kind, Op, Parts, Rank, ReduceOp};
 
 /// The elements that share a scale. The last block of a buffer is padded with zeros.
 pub const BLOCK: usize = 128;
@@ -33,13 +33,13 @@ impl Format {
     pub const INT8: Self = Self { top: 127., below_top: 126., nan: 0x80, bits: 8, is_float: false };
     pub const INT4: Self = Self { top: 7., below_top: 6., nan: 0x8, bits: 4, is_float: false };
 
-    /// The format of a quantized algorithm.
-    pub const fn of(algorithm: Algorithm) -> Option<Self> {
-        match algorithm {
-            Algorithm::Fp8 => Some(Self::FP8),
-            Algorithm::Int8 => Some(Self::INT8),
-            Algorithm::Int4 => Some(Self::INT4),
-            _ => None,
+    /// The format of a lossy codec.
+    pub const fn of(codec: Codec) -> Option<Self> {
+        match codec {
+            Codec::Fp8 => Some(Self::FP8),
+            Codec::Int8 => Some(Self::INT8),
+            Codec::Int4 => Some(Self::INT4),
+            Codec::Plain => None,
         }
     }
 
@@ -105,9 +105,9 @@ impl<'a> Plan<'a> {
     /// A row holds about `row` elements, which must be the same number on all ranks.
     ///
     /// # Panics
-    /// If the operation's algorithm is not quantized.
+    /// If the operation's codec is not lossy.
     pub fn new(op: &'a Op, rank: Rank, size: usize, row: usize) -> Self {
-        let format = Format::of(op.algorithm).expect("the algorithm is quantized");
+        let format = Format::of(op.codec).expect("the codec is lossy");
         Self { op, format, rank, size, capacity: (row / size).max(1).next_multiple_of(GRAIN) }
     }
 

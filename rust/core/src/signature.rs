@@ -1,6 +1,6 @@
 //! What ranks compare to learn whether they made the same call.
 
-use crate::{Algorithm, DType, Kind, Op, Parts, Rank, ReduceOp};
+use crate::{AlgorithmName, Codec, DType, Kind, Op, Parts, Rank, ReduceOp};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -13,7 +13,8 @@ pub struct Signature {
     pub kind: Kind,
     pub dtype: DType,
     pub reduce: ReduceOp,
-    pub algorithm: Algorithm,
+    pub algorithm: AlgorithmName,
+    pub codec: Codec,
     pub peer: Option<u32>,
     pub tag: i32,
     /// Elements on the larger side.
@@ -38,6 +39,7 @@ impl Signature {
             dtype: op.dtype,
             reduce: if op.kind.reduces() { op.reduce } else { ReduceOp::Sum },
             algorithm: op.algorithm,
+            codec: op.codec,
             peer: op.peer.map(|peer| peer as u32),
             tag: op.tag,
             count: count as u64,
@@ -76,8 +78,11 @@ impl fmt::Display for Signature {
         if self.kind.reduces() {
             write!(f, ", {}", self.reduce)?;
         }
-        if self.algorithm != Algorithm::Auto {
+        if self.algorithm != AlgorithmName::AUTO {
             write!(f, ", {}", self.algorithm)?;
+        }
+        if self.codec != Codec::Plain {
+            write!(f, ", {}", self.codec)?;
         }
         match (self.kind, self.peer) {
             (Kind::Send, Some(peer)) => write!(f, ", to rank {peer}, tag {}", self.tag)?,

@@ -1,7 +1,6 @@
 //! The table that `rsccl tune` saves and "auto" follows.
 
-use crate::Algorithm;
-use crate::{Error, Result};
+use crate::{AlgorithmName, Error, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -28,7 +27,7 @@ pub struct Table {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rule {
     pub up_to_bytes: u64,
-    pub algorithm: Algorithm,
+    pub algorithm: AlgorithmName,
 }
 
 impl Tuning {
@@ -92,20 +91,19 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
 }
 
 impl Table {
-    /// Never a lossy algorithm, whatever the file says.
-    pub fn choose(&self, bytes: u64, in_peer_memory: bool) -> Algorithm {
+    /// The algorithm that the rules name for a tensor, which may be one that does not exist.
+    pub fn choose(&self, bytes: u64, in_peer_memory: bool) -> AlgorithmName {
         let rules = if in_peer_memory { &self.peer_memory } else { &self.ordinary };
         let size = |rule: &&Rule| rule.up_to_bytes;
         let fitting = rules.iter().filter(|rule| rule.up_to_bytes >= bytes).min_by_key(size);
         let rule = fitting.or_else(|| rules.iter().max_by_key(size));
-        rule.map(|rule| rule.algorithm).filter(|chosen| !chosen.is_quantized()).unwrap_or_default()
+        rule.map(|rule| rule.algorithm).unwrap_or_default()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use Algorithm::*;
 
     const RELEASED: &str = include_str!("../../../tests/released/tuning.json");
 
@@ -114,8 +112,9 @@ mod tests {
         for text in [RELEASED.to_owned(), format!("\u{feff}{}", RELEASED.replace('\n', "\r\n"))] {
             let table = &Tuning::parse(&text).unwrap().tables[0];
             let chosen = [1, 4, 16].map(|kib| table.choose(kib << 10, false));
-            assert_eq!(chosen, [BroadcastSum, GatherSum, Auto]);
-            assert_eq!([1, 4].map(|kib| table.choose(kib << 10, true)), [TwoShot, Ring]);
+            assert_eq!(chosen.map(String::from), ["broadcast_sum", "gather_sum", "auto"]);
+            let chosen = [1, 4].map(|kib| table.choose(kib << 10, true));
+            assert_eq!(chosen.map(String::from), ["two_shot", "ring"]);
         }
     }
 
@@ -123,7 +122,7 @@ mod tests {
     fn a_bad_file_is_refused_with_the_cause() {
         let refusal = |from, to| Tuning::parse(&RELEASED.replace(from, to)).unwrap_err().message;
         assert!(refusal("\"version\": 1", "\"version\": 2").contains("version is 2"));
-        assert!(refusal("two_shot", "fast").contains("fast"));
+        assert!(refusal("two_shot", "the_fastest_there_is").contains("the_fastest"));
     }
 
     #[test]
@@ -139,13 +138,13 @@ mod tests {
 
     #[test]
     fn the_smallest_rule_that_fits_decides_and_the_largest_covers_the_rest() {
-        let rule = |up_to_bytes, algorithm| Rule { up_to_bytes, algorithm };
+        let rule = |up_to_bytes, name| Rule { up_to_bytes, algorithm: AlgorithmName::new(name) };
         let table = Table {
-            ordinary: vec![rule(100, TwoShot), rule(10, BroadcastSum), rule(50, Int4)],
+            ordinary: vec![rule(100, "large"), rule(10, "small"), rule(50, "medium")],
             ..Table::default()
         };
         let chosen = [10, 11, 51, 1000].map(|bytes| table.choose(bytes, false));
-        assert_eq!(chosen, [BroadcastSum, Auto, TwoShot, TwoShot]);
-        assert_eq!(table.choose(10, true), Auto);
+        assert_eq!(chosen.map(String::from), ["small", "medium", "large", "large"]);
+        assert_eq!(table.choose(10, true), AlgorithmName::AUTO);
     }
 }

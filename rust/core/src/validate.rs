@@ -1,6 +1,7 @@
 //! The checks that one rank can make alone, before anything is sent.
 
-use crate::{Buffer, DType, Error, Kind, Op, Parts, Rank, Result};
+use crate::{Buffer, DType, Error, Kind, Op, Parts, Rank, ReduceOp, Result};
+use std::fmt::Display;
 
 impl Op {
     /// Checks the operation as called by `rank` of `size`, and turns a reduction of complex
@@ -65,6 +66,30 @@ impl Op {
             self.output.buffers().iter().filter(|output| input.overlaps(**output, self.dtype))
         });
         overlaps.count() > usize::from(in_place)
+    }
+
+    /// Why something that sums floats, in operations of these `kinds`, cannot run this one.
+    pub fn objection_to_float_sum(&self, kinds: &[Kind]) -> Option<&'static str> {
+        Some(match self.dtype {
+            _ if !kinds.contains(&self.kind) => "it is not for this operation",
+            DType::F32 | DType::F16 | DType::BF16 => match self.reduce {
+                ReduceOp::Sum | ReduceOp::Avg => return None,
+                _ => "it takes SUM and AVG",
+            },
+            _ => "it takes float32, float16 and bfloat16",
+        })
+    }
+
+    /// Why the operation's codec cannot carry it.
+    pub fn objection_to_codec(&self) -> Option<&'static str> {
+        let kinds = [Kind::AllReduce, Kind::ReduceScatter];
+        self.codec.is_lossy().then(|| self.objection_to_float_sum(&kinds))?
+    }
+
+    /// The error for a call that the algorithm or codec that it `asked` for cannot serve.
+    pub fn refusal(&self, asked: impl Display, reason: impl Display) -> Error {
+        let kind = self.kind;
+        Error::unsupported(format_args!("{kind}: \"{asked}\" cannot serve this call: {reason}"))
     }
 
     fn check_peer(&self, size: usize) -> Result<()> {

@@ -1,7 +1,8 @@
 //! One rank that times operations on host memory, as `benchmarks/cpu/compare.py` directs.
 
 use rsccl_engine::{
-    Buffer, Call, DType, Error, Group, Kind, Membership, Op, Options, Parts, Place, Result, Store,
+    Buffer, Call, DType, Error, Group, Kind, Membership, Operation, Options, Parts, Place, Result,
+    Store,
 };
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -41,38 +42,38 @@ impl Store for Folder {
 struct CacheLine(#[expect(dead_code, reason = "reached by address")] [u8; 64]);
 
 /// The calls that make up one run of the operation `name`.
-fn calls(name: &str, dtype: DType, whole: Buffer, other: Buffer, group: &Group) -> Vec<Op> {
+fn calls(name: &str, dtype: DType, whole: Buffer, other: Buffer, group: &Group) -> Vec<Operation> {
     let (rank, size) = (group.membership().rank, group.size());
-    let op = |kind, input, output| Op {
+    let op = |kind, input, output| Operation {
         input: Parts::Whole(input),
         output: Parts::Whole(output),
-        ..Op::new(kind, dtype)
+        ..Operation::new(kind, dtype)
     };
     let (part, none) = (other.slice(0, other.count / size, dtype), Buffer::default());
     match name {
         "all_reduce" => vec![op(Kind::AllReduce, whole, whole)],
         "all_gather" => vec![op(Kind::AllGather, part, whole)],
         "reduce_scatter" => vec![op(Kind::ReduceScatter, whole, part)],
-        "broadcast" => vec![Op { peer: Some(0), ..op(Kind::Broadcast, whole, whole) }],
+        "broadcast" => vec![Operation { peer: Some(0), ..op(Kind::Broadcast, whole, whole) }],
         "all_to_all" => vec![op(Kind::AllToAll, whole, other)],
         "send_recv" if rank ^ 1 == size => vec![],
         "send_recv" => {
             let mut trip = [op(Kind::Send, whole, none), op(Kind::Recv, none, other)];
             trip.rotate_left(rank % 2);
-            trip.map(|op| Op { peer: Some(rank ^ 1), ..op }).into()
+            trip.map(|op| Operation { peer: Some(rank ^ 1), ..op }).into()
         }
         _ => panic!("no operation is named {name}"),
     }
 }
 
-fn time(group: &Group, ops: &mut [Op], runs: usize, is_async: bool) -> Result<Duration> {
+fn time(group: &Group, ops: &mut [Operation], runs: usize, is_async: bool) -> Result<Duration> {
     let scratch = &|_| Err(Error::unsupported("these calls need no scratch space"));
     let call = Call { place: Place::Host, is_async, wants_work: false, timeout: None, scratch };
     let start = Instant::now();
     for _ in 0..runs {
         for op in ops.chunks_mut(1) {
             // SAFETY: the buffers outlive this function, which waits for each call.
-            if let Some(work) = unsafe { group.submit(op, &call) }? {
+            if let Some(work) = unsafe { group.enqueue(op, &call) }? {
                 work.wait(None)?;
             }
         }
@@ -102,7 +103,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         });
         let (mut ops, is_async) = (calls(name, dtype, whole, other, &group), mode == "async");
         time(&group, &mut ops, runs / 8 + 1, is_async)?;
-        time(&group, &mut [Op::barrier()], 1, false)?;
+        time(&group, &mut [Operation::barrier()], 1, false)?;
         writeln!(&connection, "{}", time(&group, &mut ops, runs, is_async)?.as_secs_f64())?;
     }
     Ok(())

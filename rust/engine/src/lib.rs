@@ -15,16 +15,22 @@
 //! ```
 //!
 //! Beneath those, [`Group::join`] meets the other ranks through any [`Store`], and
-//! [`Group::submit`] takes a batch of [`Op`]s on host or GPU memory, blocking or not. The CUDA
-//! driver and NCCL are loaded when a call first names a GPU.
+//! [`Group::enqueue`] takes a batch of [`Operation`]s on host or GPU memory, blocking or not. The
+//! CUDA driver and NCCL are loaded when a call first names a GPU.
 //!
 //! An [`Error`] names the rank at fault. Its [`ErrorKind`] says whether the group is still usable.
 
+#![warn(missing_docs)]
+
+mod config;
 mod ending;
+mod epoch;
 mod group;
 mod launcher;
+mod method;
 mod notifier;
 mod process;
+mod released;
 mod settings;
 mod slices;
 mod submit;
@@ -33,12 +39,15 @@ mod timeouts;
 mod watchdog;
 mod work;
 
-pub use group::{Group, Membership, Options};
+pub use config::{Config, Membership};
+pub use group::Group;
+pub use method::Method;
 pub use process::{operation_counts, prepare_exit, set_interrupt};
+pub use released::{Algorithm, Op, Options};
 pub use rsccl_control::dump_trace;
 pub use rsccl_core::{
-    Algorithm, Buffer, DType, Done, Error, ErrorKind, Factor, Kind, Op, Outcome, Parts, Rank,
-    ReduceOp, Result, Store,
+    AlgorithmName, Buffer, Codec, DType, Done, Error, ErrorKind, Factor, Kind, Op as Operation,
+    Outcome, Parts, Rank, ReduceOp, Result, Store,
 };
 pub use rsccl_gpu::{
     NcclConfig, Region, Stream, allocate, compile_kernels, free, nccl_version, tuning_file,

@@ -1,13 +1,11 @@
 //! What exists once in a process. A forked child starts afresh and leaves its parent's alone.
 
-use crate::ending::Closing;
-use crate::group::State;
 use crate::notifier::Notifier;
 use crate::watchdog::Watchdog;
 use parking_lot::Mutex;
 use rsccl_core::Kind;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::*};
-use std::sync::{Arc, Once, OnceLock, Weak};
+use std::sync::{Once, OnceLock, Weak};
 use std::time::Duration;
 
 /// How long an exiting process waits for each thing that it cannot hurry.
@@ -16,9 +14,23 @@ const EXIT_GRACE: Duration = Duration::from_secs(2);
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 static INTERRUPT: OnceLock<fn() -> bool> = OnceLock::new();
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Closing {
+    /// GPU work that a stream already relies on runs to its end: a program may finish with a
+    /// collective that a slower rank has yet to reach.
+    Destroy,
+    /// The operating system frees the rest, and sooner.
+    Exit,
+}
+
+/// A group that the process leaves before it exits.
+pub trait Open: Send + Sync {
+    fn close(&self, closing: Closing);
+}
+
 #[derive(Default)]
 pub struct Process {
-    groups: Mutex<Vec<Weak<State>>>,
+    groups: Mutex<Vec<Weak<dyn Open>>>,
     pub notifier: Notifier,
     pub watchdog: Watchdog,
     counts: [AtomicU64; Kind::ALL.len()],
@@ -47,10 +59,10 @@ impl Process {
         std::ptr::eq(self, CURRENT.load(Relaxed))
     }
 
-    pub fn add(&self, group: &Arc<State>) {
+    pub fn add(&self, group: Weak<dyn Open>) {
         let mut groups = self.groups.lock();
         groups.retain(|group| group.strong_count() > 0);
-        groups.push(Arc::downgrade(group));
+        groups.push(group);
     }
 
     #[inline]

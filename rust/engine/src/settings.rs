@@ -1,6 +1,7 @@
 //! The environment variables that the engine reads.
 
-use rsccl_core::{Algorithm, Error, Result};
+use crate::method::Method;
+use rsccl_core::{Error, Result};
 use tracing::level_filters::LevelFilter;
 
 /// The value that the first of `names` to be set chooses among `choices`.
@@ -30,9 +31,9 @@ pub fn log_level() -> Result<LevelFilter> {
 }
 
 /// The algorithm that `RSCCL_ALGO` asks for. A lossy one must be asked for call by call.
-pub fn default_algorithm() -> Result<Algorithm> {
-    let exact = Algorithm::ALL.iter().filter(|algorithm| !algorithm.is_quantized());
-    let choices: Vec<_> = exact.map(|algorithm| (algorithm.name(), *algorithm)).collect();
+pub fn default_method() -> Result<Method> {
+    let exact = Method::all().iter().filter(|(_, method)| !method.codec.is_lossy());
+    let choices: Vec<_> = exact.copied().collect();
     Ok(choice(&["RSCCL_ALGO"], &choices)?.unwrap_or_default())
 }
 

@@ -1,6 +1,7 @@
 //! Safe, blocking calls on slices of host memory.
 
-use crate::{Call, Group, Place};
+use crate::group::Group;
+use crate::submit::{Call, Place};
 use rsccl_core::{Buffer, DType, Error, Kind, Op, Parts, Rank, ReduceOp, Result};
 
 /// A type that ranks can exchange.
@@ -8,6 +9,7 @@ use rsccl_core::{Buffer, DType, Error, Kind, Op, Parts, Rank, ReduceOp, Result};
 /// # Safety
 /// It has the size and alignment of [`DTYPE`](Self::DTYPE), and every bit pattern is a value.
 pub unsafe trait Element: Copy {
+    /// What it is to other ranks.
     const DTYPE: DType;
 }
 
@@ -77,14 +79,17 @@ impl Group {
         self.run(apart(Kind::AllToAll, output, input))
     }
 
+    /// Gives `data` to the rank `to`, which receives it.
     pub fn send<T: Element>(&self, data: &[T], to: Rank) -> Result<()> {
         self.run(Op { peer: Some(to), ..apart(Kind::Send, &mut [], data) })
     }
 
+    /// Fills `data` with what the rank `from` sends.
     pub fn recv<T: Element>(&self, data: &mut [T], from: Rank) -> Result<()> {
         self.run(Op { peer: Some(from), ..apart(Kind::Recv, data, &[]) })
     }
 
+    /// Returns once all ranks have called it.
     pub fn barrier(&self) -> Result<()> {
         self.run(Op::barrier())
     }
@@ -96,6 +101,6 @@ impl Group {
             Call { place: Place::Host, is_async: false, wants_work: false, timeout: None, scratch };
         // SAFETY: each caller borrows the operation's slices, and a blocking call is done with them
         // when it returns, even if it failed.
-        unsafe { self.submit(&mut [op], &call) }.map(drop)
+        unsafe { self.enqueue(&mut [op], &call) }.map(drop)
     }
 }

@@ -1,11 +1,13 @@
 //! The one path that every operation takes.
 
-use crate::group::{Group, State};
+use crate::epoch::Epoch;
+use crate::group::Group;
+use crate::method::Method;
 use crate::process::interrupted;
 use crate::timeouts::LONGEST;
 use crate::work::{Progress, Work};
 use rsccl_control::Ticket;
-use rsccl_core::{Algorithm, DeviceKind, Error, ErrorKind, Kind, Op, Parts, Result, Signature};
+use rsccl_core::{AlgorithmName, DeviceKind, Error, ErrorKind, Kind, Op, Parts, Result, Signature};
 use rsccl_gpu::{Mode, Stream};
 use smallvec::SmallVec;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,10 +17,13 @@ use std::time::{Duration, Instant};
 /// Where a call's buffers are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
+    /// In this process's own memory.
     Host,
     /// On a GPU, and ready once `stream` has run what it holds now.
     Gpu {
+        /// The GPU's ordinal.
         device: i32,
+        /// The caller's stream.
         stream: Stream,
     },
 }
@@ -45,99 +50,109 @@ impl Group {
     /// The buffers are in `call.place` and aligned for their type. They stay valid, and nothing
     /// else writes them or reads the outputs, until the work has finished.
     #[inline]
-    pub unsafe fn submit(&self, ops: &mut [Op], call: &Call) -> Result<Option<Work>> {
-        let state: &Arc<State> = &self.state;
-        state.check_usable()?;
-        let (rank, size) = (state.membership.rank, self.size());
-        let timeout = call.timeout.map_or_else(|| state.timeouts.current(), |t| t.min(LONGEST));
+    pub unsafe fn enqueue(&self, ops: &mut [Op], call: &Call) -> Result<Option<Work>> {
+        let epoch = self.usable_epoch()?;
+        let lasting = &epoch.lasting;
+        let (rank, size) = (epoch.membership.rank, self.size());
+        let timeout = call.timeout.map_or_else(|| lasting.timeouts.current(), |t| t.min(LONGEST));
         for op in ops.iter_mut() {
             op.validate(rank, size)?;
-            state.choose_algorithm(op, size, call.place != Place::Host)?;
+            epoch.check_method(op, size, call.place != Place::Host)?;
             if op.kind == Kind::AllReduce && call.place != Place::Host {
-                op.placement = state.gpu.placement(op);
+                op.placement = epoch.gpu.placement(op);
             }
             if op.clobbers_input(rank, size) {
                 // SAFETY: the caller vouches for the input and the scratch space.
-                unsafe { state.copy_input(op, call) }?;
+                unsafe { epoch.copy_input(op, call) }?;
             }
         }
         let first = ops.first().ok_or_else(|| Error::invalid("the batch has no operation"))?;
         if ops.len() > 1 && ops.iter().any(|op| op.kind == Kind::Barrier) {
             return Err(Error::invalid("a barrier cannot share a batch with other operations"));
         }
-        let is_timed = state.is_timed.load(Relaxed);
-        let wants_work = call.wants_work || is_timed || state.timeouts.has_unclaimed();
+        let is_timed = lasting.is_timed.load(Relaxed);
+        let wants_work = call.wants_work || is_timed || lasting.timeouts.has_unclaimed();
 
-        let mut gpu_call = state.gpu_call(call, timeout);
+        let mut gpu_call = epoch.gpu_call(call, timeout);
         if let Some(gpu_call) = gpu_call.take_if(|_| first.kind == Kind::Barrier) {
-            state.gpu.drain(&gpu_call).map_err(|error| state.note_interrupt(error))?;
+            epoch.gpu.drain(&gpu_call).map_err(|error| epoch.note_interrupt(error))?;
         }
         // SAFETY: the operations are valid, and the caller vouches for their buffers.
         let progress = unsafe {
             match gpu_call {
-                Some(gpu_call) => state.submit_to_gpu(ops, gpu_call, wants_work),
-                None if call.is_async || wants_work => state.submit_to_cpu(ops, timeout).map(Some),
-                None => state.run_on_cpu(ops, timeout).map(|()| None),
+                Some(gpu_call) => epoch.submit_to_gpu(ops, gpu_call, wants_work),
+                None if call.is_async || wants_work => epoch.submit_to_cpu(ops, timeout).map(Some),
+                None => epoch.run_on_cpu(ops, timeout).map(|()| None),
             }
         }?;
-        ops.iter().for_each(|op| state.process.count(op.kind));
+        ops.iter().for_each(|op| epoch.process.count(op.kind));
         let is_collective = !first.kind.is_point_to_point();
-        let sequence = state.collectives.fetch_add(is_collective.into(), Relaxed);
+        let sequence = lasting.collectives.fetch_add(is_collective.into(), Relaxed);
 
         let Some(progress) = progress else { return Ok(None) };
         let sequence = sequence + u64::from(is_collective);
-        let work = Work::new(state.clone(), progress, Signature::of(first), sequence, timeout);
-        if let Some(claim) = state.timeouts.claim() {
-            let state = state.clone();
-            work.completion().on_finish(move |_| state.timeouts.release(claim));
+        let work = Work::new(epoch.clone(), progress, Signature::of(first), sequence, timeout);
+        if let Some(claim) = lasting.timeouts.claim() {
+            let lasting = lasting.clone();
+            work.completion().on_finish(move |_| lasting.timeouts.release(claim));
         }
-        if !call.is_async && (work.is_on_host() || state.policy.blocking_wait) {
+        if !call.is_async && (work.is_on_host() || lasting.policy.blocking_wait) {
             work.wait(None)?;
         }
         Ok(Some(work))
     }
 }
 
-impl State {
+impl Epoch {
+    /// Refuses what the call's method cannot serve, or else gives it the group's.
     #[inline]
-    fn choose_algorithm(&self, op: &mut Op, size: usize, on_gpu: bool) -> Result<()> {
-        let asked = op.algorithm;
-        if asked == Algorithm::Auto {
-            if op.kind == Kind::AllReduce && self.algorithm.objection(op, size, on_gpu).is_none() {
-                op.algorithm = self.algorithm;
+    fn check_method(&self, op: &mut Op, size: usize, on_gpu: bool) -> Result<()> {
+        let (asked, lasting) = (Method::of(op), &self.lasting);
+        if asked == Method::default() {
+            let usual = Method { algorithm: lasting.algorithm, ..asked };
+            if usual.algorithm != AlgorithmName::AUTO
+                && op.kind == Kind::AllReduce
+                && usual.objection(op, size, on_gpu).is_none()
+            {
+                op.algorithm = usual.algorithm;
             }
             return Ok(());
         }
-        let varies = self.is_deterministic && !asked.is_deterministic();
+        let varies = lasting.config.deterministic && !asked.is_deterministic();
         let objection = varies.then_some("the group is deterministic, and it is not");
         match objection.or_else(|| asked.objection(op, size, on_gpu)) {
-            Some(reason) => Err(asked.refusal(op, reason)),
+            Some(reason) => Err(op.refusal(asked, reason)),
             None => Ok(()),
         }
     }
 
     #[inline]
-    fn gpu_call<'a>(&self, call: &Call<'a>, timeout: Duration) -> Option<rsccl_gpu::Call<'a>> {
+    fn gpu_call<'a>(
+        &self,
+        call: &Call<'a>,
+        timeout: Duration,
+    ) -> Option<rsccl_gpu::Submission<'a>> {
         let Place::Gpu { device, stream } = call.place else { return None };
         let mode = if call.is_async { Mode::Async } else { Mode::Inline };
-        let (timed, scratch, interrupt) = (self.is_timed.load(Relaxed), call.scratch, &interrupted);
-        Some(rsccl_gpu::Call { device, stream, mode, timed, timeout, scratch, interrupt })
+        let (timed, scratch, interrupt) =
+            (self.lasting.is_timed.load(Relaxed), call.scratch, &interrupted);
+        Some(rsccl_gpu::Submission { device, stream, mode, timed, timeout, scratch, interrupt })
     }
 
     #[inline]
     unsafe fn submit_to_gpu(
         self: &Arc<Self>,
         ops: &[Op],
-        mut call: rsccl_gpu::Call,
+        mut call: rsccl_gpu::Submission,
         wants_work: bool,
     ) -> Result<Option<Progress>> {
         if !self.is_watched.load(Relaxed) && !self.is_watched.swap(true, Relaxed) {
-            self.process.watchdog.watch(self)?;
+            self.process.watchdog.watch(Arc::downgrade(self) as _)?;
         }
-        if call.mode == Mode::Inline && (wants_work || self.policy.blocking_wait) {
+        if call.mode == Mode::Inline && (wants_work || self.lasting.policy.blocking_wait) {
             call.mode = Mode::InlineWithWork;
         }
-        // SAFETY: as for `Group::submit`.
+        // SAFETY: as for `Group::enqueue`.
         Ok(unsafe { self.gpu.submit(ops, &call) }?.map(Progress::Gpu))
     }
 
@@ -151,7 +166,7 @@ impl State {
         // Most calls are one operation, and for a small one even an inline vector shows.
         let first = self.member.begin(DeviceKind::Cpu, &ops[0], timeout);
         let rest = (ops.len() > 1).then(|| self.begin(&ops[1..], timeout));
-        // SAFETY: as for `Group::submit`.
+        // SAFETY: as for `Group::enqueue`.
         unsafe { self.cpu.run(ops, timeout, &interrupted) }?;
         self.member.end(first);
         if let Some(rest) = rest {
@@ -161,11 +176,14 @@ impl State {
     }
 
     unsafe fn submit_to_cpu(&self, ops: &[Op], timeout: Duration) -> Result<Progress> {
-        let clock =
-            self.is_timed.load(Relaxed).then(|| (Instant::now(), Arc::new(OnceLock::new())));
+        let clock = self
+            .lasting
+            .is_timed
+            .load(Relaxed)
+            .then(|| (Instant::now(), Arc::new(OnceLock::new())));
         let duration = clock.as_ref().map(|(_, duration)| duration.clone());
         let (member, tickets) = (self.member.clone(), self.begin(ops, timeout));
-        // SAFETY: as for `Group::submit`.
+        // SAFETY: as for `Group::enqueue`.
         let completion = unsafe { self.cpu.submit(ops.to_vec(), timeout) }?;
         completion.on_finish(move |outcome| {
             if let Some((start, duration)) = clock {

@@ -1,32 +1,36 @@
 //! The one thread that looks after the GPU work of all groups: it ends what has finished, enforces
 //! timeouts and sees NCCL's errors. It runs only while some group uses a GPU.
 
-use crate::group::State;
 use parking_lot::Mutex;
-use rsccl_core::{Error, Result, Supervisor};
-use std::sync::atomic::Ordering::Relaxed;
+use rsccl_core::{Error, Result};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_millis(10);
 
+/// A group that uses a GPU.
+pub trait Watched: Send + Sync {
+    /// It must not block.
+    fn check(self: Arc<Self>, now: Instant);
+}
+
 #[derive(Default)]
 pub struct Watchdog {
     /// The thread lives while this is not empty.
-    watched: Mutex<Vec<Weak<State>>>,
+    watched: Mutex<Vec<Weak<dyn Watched>>>,
     /// Held during a round.
     stopped: Mutex<bool>,
 }
 
 impl Watchdog {
-    pub fn watch(&'static self, group: &Arc<State>) -> Result<()> {
+    pub fn watch(&'static self, group: Weak<dyn Watched>) -> Result<()> {
         let mut watched = self.watched.lock();
         if watched.is_empty() {
             let thread = std::thread::Builder::new().name("rsccl-watchdog".into());
             let run = move || while self.round() {};
             thread.spawn(run).map_err(|error| Error::system("starting the watchdog", error))?;
         }
-        watched.push(Arc::downgrade(group));
+        watched.push(group);
         Ok(())
     }
 
@@ -47,15 +51,7 @@ impl Watchdog {
             watched.iter().filter_map(Weak::upgrade).collect()
         };
         let now = Instant::now();
-        for group in groups {
-            if let Some(symptom) = group.gpu.check(now)
-                && !group.is_diagnosing.swap(true, Relaxed)
-            {
-                // Asking the other ranks takes a while, and the other groups should not wait.
-                let notifier = &group.process.notifier;
-                notifier.run_apart(Box::new(move || drop(group.member.diagnose(symptom))));
-            }
-        }
+        groups.into_iter().for_each(|group| group.check(now));
         true
     }
 }

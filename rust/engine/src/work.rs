@@ -1,6 +1,6 @@
 //! The handle of a call that may still be running.
 
-use crate::group::State;
+use crate::epoch::Epoch;
 use crate::notifier::Notifier;
 use crate::process::interrupted;
 use rsccl_core::{
@@ -19,7 +19,7 @@ pub(crate) enum Progress {
 
 /// The work goes on, and finishes, whether or not this handle lives.
 pub struct Work {
-    group: Arc<State>,
+    epoch: Arc<Epoch>,
     progress: Progress,
     call: Signature,
     sequence: u64,
@@ -28,13 +28,13 @@ pub struct Work {
 
 impl Work {
     pub(crate) fn new(
-        group: Arc<State>,
+        epoch: Arc<Epoch>,
         progress: Progress,
         call: Signature,
         sequence: u64,
         timeout: Duration,
     ) -> Self {
-        Self { group, progress, call, sequence, timeout }
+        Self { epoch, progress, call, sequence, timeout }
     }
 
     pub(crate) fn completion(&self) -> &Completion {
@@ -51,6 +51,7 @@ impl Work {
         }
     }
 
+    /// Whether the work runs on the CPU.
     pub fn is_on_host(&self) -> bool {
         self.on_gpu().is_none()
     }
@@ -60,6 +61,7 @@ impl Work {
         self.sequence
     }
 
+    /// The timeout that the call was given.
     pub fn timeout(&self) -> Duration {
         self.timeout
     }
@@ -67,7 +69,7 @@ impl Work {
     /// The outcome, once the work has finished.
     pub fn poll(&self) -> Option<&Outcome> {
         match self.on_gpu() {
-            Some(work) if self.group.process.is_current() => work.poll(),
+            Some(work) if self.epoch.process.is_current() => work.poll(),
             _ => self.completion().outcome(),
         }
     }
@@ -78,7 +80,7 @@ impl Work {
         if let Some(outcome) = self.poll() {
             return outcome.clone();
         }
-        self.group.check_process()?;
+        self.epoch.check_process()?;
         let start = Instant::now();
         let error = loop {
             let left = limit.map_or(Duration::MAX, |limit| limit.saturating_sub(start.elapsed()));
@@ -86,11 +88,11 @@ impl Work {
                 return outcome.clone();
             }
             if interrupted() {
-                break self.group.give_up(Error::interrupted());
+                break self.epoch.give_up(Error::interrupted());
             }
             if let Some(limit) = limit.filter(|limit| start.elapsed() >= *limit) {
                 let device = if self.is_on_host() { DeviceKind::Cpu } else { DeviceKind::Gpu };
-                break self.group.member.diagnose(Symptom::stalled(device, self.call, limit));
+                break self.epoch.member.diagnose(Symptom::stalled(device, self.call, limit));
             }
         };
         while self.wait_briefly(INTERRUPT_PERIOD).is_none() {}
@@ -99,7 +101,7 @@ impl Work {
 
     fn wait_briefly(&self, limit: Duration) -> Option<&Outcome> {
         match &self.progress {
-            Progress::Host { completion, .. } => self.group.cpu.wait(completion, limit),
+            Progress::Host { completion, .. } => self.epoch.cpu.wait(completion, limit),
             Progress::Gpu(work) => work.wait(limit),
         }
         self.completion().outcome()
@@ -109,18 +111,18 @@ impl Work {
     #[inline]
     pub fn order_before(&self, stream: Stream) -> Result<()> {
         let Some(work) = self.on_gpu() else { return self.wait(None).map(drop) };
-        self.group.check_process()?;
-        if self.group.policy.blocking_wait {
+        self.epoch.check_process()?;
+        if self.epoch.lasting.policy.blocking_wait {
             self.wait(None)?;
         }
-        work.order_before(stream, &interrupted).map_err(|error| self.group.note_interrupt(error))
+        work.order_before(stream, &interrupted).map_err(|error| self.epoch.note_interrupt(error))
     }
 
     /// The stream that runs GPU work, if the work is the last thing queued there.
     pub fn own_stream(&self) -> Result<Option<Stream>> {
         let Some(work) = self.on_gpu() else { return Ok(None) };
-        self.group.check_process()?;
-        work.own_stream(&interrupted).map_err(|error| self.group.note_interrupt(error))
+        self.epoch.check_process()?;
+        work.own_stream(&interrupted).map_err(|error| self.epoch.note_interrupt(error))
     }
 
     /// The streams that run GPU work, once it is on all of them.
@@ -139,7 +141,7 @@ impl Work {
     /// Runs `callback` on one of the engine's threads once the work has finished. It may block.
     /// After [`prepare_exit`](crate::prepare_exit), and in a forked child, it is leaked instead.
     pub fn on_finish(&self, callback: impl FnOnce() + Send + 'static) {
-        let process = self.group.process;
+        let process = self.epoch.process;
         if !process.is_current() {
             return std::mem::forget(callback);
         }

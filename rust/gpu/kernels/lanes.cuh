@@ -53,13 +53,13 @@ __device__ bool await(const Job& job, Ready is_ready) {
 }
 
 // One block's view of its lane. Every thread makes the same calls.
-struct Meeting {
+struct Block {
   const Job& job;
   Lane& own;
   u64 epoch;
   bool is_alive;
 
-  __device__ explicit Meeting(const Job& job)
+  __device__ explicit Block(const Job& job)
       : job(job), own(lane(job, job.rank)), epoch(own.epoch), is_alive(own.is_dead == 0) {}
 
   __device__ static Lane& lane(const Job& job, u32 rank) { return job.arenas[rank][blockIdx.x]; }
@@ -73,7 +73,7 @@ struct Meeting {
   __device__ bool barrier() { return meet<true>(is_peer(), threadIdx.x, threadIdx.x); }
 
   // The same at the start of a kernel, which has written nothing yet.
-  __device__ bool greet() { return meet<false>(is_peer(), threadIdx.x, threadIdx.x); }
+  __device__ bool start_barrier() { return meet<false>(is_peer(), threadIdx.x, threadIdx.x); }
 
   // Signals the next rank, and waits for the previous one.
   __device__ bool pass_on() {

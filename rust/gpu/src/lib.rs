@@ -1,37 +1,37 @@
-//! Collectives on GPU memory. A group has one NCCL communicator and stream for its collectives,
-//! and one for each peer that it sends to or receives from. Ranks that share a GPU get mailboxes
-//! in place of a communicator.
+//! Collectives on GPU memory. A group has one channel for its collectives, and one for each peer
+//! that it sends to or receives from.
+//!
+//! Each folder uses only those below it in this list:
+//!
+//! | Folder | Job |
+//! |---|---|
+//! | `interop` | raw NCCL handles, NVSHMEM |
+//! | `transport` | the entry: routes a batch to channels, and ends a group |
+//! | `channel` | streams, calls in flight, completion, graph replays |
+//! | `algo` | the registry, the selector, tuning, one file for each algorithm |
+//! | `link` | what moves bytes: NCCL, peer memory, mailboxes |
+//! | `memory` | memory that all ranks allocate together |
+//! | `bootstrap` | the topology, and the exchange of handles |
+//! | `device` | contexts, pools, compiled kernels and their cache |
+//! | `sys` | the driver, NCCL and NVRTC, behind traits |
 
+#![warn(missing_docs)]
+
+mod algo;
+mod bootstrap;
 mod channel;
-mod choice;
-mod connect;
 mod device;
-mod emulate;
-mod exchange;
-mod flights;
-mod kernels;
-mod landing;
-mod launch;
-mod marker;
+mod interop;
+mod link;
 mod memory;
-pub mod nvshmem;
-mod pace;
-mod peer;
-mod platform;
-mod quantize;
-pub mod raw;
-mod replay;
-mod shutdown;
-mod teardown;
+mod sys;
 #[cfg(test)]
 mod tests;
 mod transport;
-mod work;
 
-pub use kernels::compile_all as compile_kernels;
-pub use memory::{allocate, free};
-pub use peer::{Region, tuning_file};
-pub use platform::{NcclConfig, Stream, nccl_version};
-pub use teardown::finish_teardowns;
-pub use transport::{Call, Config, Journal, Mode, Transport};
-pub use work::Work;
+pub use algo::{algorithm_names, compile_kernels, is_deterministic, objection, tuning_file};
+pub use channel::{Config, Journal, Work, finish_teardowns};
+pub use interop::{nvshmem, raw};
+pub use memory::Region;
+pub use sys::{NcclConfig, Stream, nccl_version};
+pub use transport::{Mode, Submission, Transport, allocate, free};

@@ -14,6 +14,8 @@
 //! A call on the CPU is over when it returns. One on CUDA is then in order on the default stream,
 //! which is where tch runs everything. Autograd does not see the calls.
 
+#![warn(missing_docs)]
+
 mod staging;
 
 use rsccl_engine::{Call, Kind, Op};
@@ -40,14 +42,17 @@ impl Communicator {
         Group::from_env(TIMEOUT, Options::default()).map(Self)
     }
 
+    /// The group beneath, for what is not a call on tensors.
     pub fn group(&self) -> &Group {
         &self.0
     }
 
+    /// This process's position in the group.
     pub fn rank(&self) -> Rank {
         self.0.rank()
     }
 
+    /// How many ranks the group has.
     pub fn size(&self) -> usize {
         self.0.size()
     }
@@ -97,10 +102,12 @@ impl Communicator {
         self.copy(Kind::AllToAll, Some(output), Some(input), None)
     }
 
+    /// Gives `tensor` to the rank `to`, which receives it.
     pub fn send(&self, tensor: &Tensor, to: Rank) -> Result<()> {
         self.copy(Kind::Send, None, Some(tensor), Some(to))
     }
 
+    /// Fills `tensor` with what the rank `from` sends.
     pub fn recv(&self, tensor: &mut Tensor, from: Rank) -> Result<()> {
         self.copy(Kind::Recv, Some(tensor), None, Some(from))
     }

@@ -35,7 +35,7 @@ impl<F: Fabric> Schedule<F> {
         let one_domain = topology.domains() == 1;
 
         match op.kind {
-            _ if op.algorithm.is_quantized() => call.reduce_quantized(op).await,
+            _ if op.codec.is_lossy() => call.reduce_quantized(op).await,
             Kind::Barrier => call.agree().await,
             Kind::AllReduce if one_domain => call.reduce_in_domain(input, output, None).await,
             Kind::AllReduce => call.all_reduce_across(input, output).await,

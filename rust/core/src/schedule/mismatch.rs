@@ -1,9 +1,10 @@
 //! How calls are compared, and the sentences that report a difference.
 
 use super::{Fault, Step};
-use crate::{Algorithm, DType, Error, ErrorKind, Kind, Rank, ReduceOp, Signature};
+use crate::{AlgorithmName, Codec, DType, Error, ErrorKind, Kind, Rank, ReduceOp, Signature};
 
-/// A collective's [`Signature`], packed to fit beside a flag in one cache line.
+/// A collective's [`Signature`], packed to fit beside a flag in one cache line. No call on the
+/// CPU names an algorithm.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PackedSignature(pub [u64; 3]);
 
@@ -12,7 +13,7 @@ impl PackedSignature {
     pub fn of(call: &Signature) -> Self {
         let root = call.peer.map_or(0, |root| u64::from(root) + 1);
         let codes = call.kind as u64 | (call.dtype as u64) << 8 | (call.reduce as u64) << 16;
-        Self([codes | (call.algorithm as u64) << 24 | root << 32, call.count, call.splits])
+        Self([codes | (call.codec as u64) << 24 | root << 32, call.count, call.splits])
     }
 
     /// The signature, unless the words came from a peer and spell none.
@@ -23,7 +24,8 @@ impl PackedSignature {
             kind: *Kind::ALL.get(code(0))?,
             dtype: *DType::ALL.get(code(8))?,
             reduce: *ReduceOp::ALL.get(code(16))?,
-            algorithm: *Algorithm::ALL.get(code(24))?,
+            algorithm: AlgorithmName::AUTO,
+            codec: Codec::from_repr((codes >> 24) as u8)?,
             peer: ((codes >> 32) as u32).checked_sub(1),
             tag: 0,
             count,

@@ -1,6 +1,6 @@
 use super::simulator::{DTYPE, Job, REDUCE, SMALL, World, add, round};
 use super::*;
-use crate::{Algorithm, Buffer, Kind, Op, Parts, Rank, Signature};
+use crate::{Buffer, Codec, Kind, Op, Parts, Rank, Signature};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -210,19 +210,19 @@ proptest! {
     })]
 
     #[test]
-    fn a_quantized_call_ends_unless_a_rank_asks_for_another_algorithm(
+    fn a_quantized_call_ends_unless_a_rank_asks_for_another_codec(
         hosts in hosts(),
         kind in prop::sample::select(&[Kind::AllReduce, Kind::ReduceScatter]),
         count in prop_oneof![0..3usize, 0..9000usize],
-        last in prop::sample::select(&[Algorithm::Int8, Algorithm::Int4, Algorithm::Auto]),
+        last in prop::sample::select(&[Codec::Int8, Codec::Int4, Codec::Plain]),
         seed: u32,
     ) {
         let mut job = Job::new(&hosts, SMALL);
         let mut ops = ops(&job, |_| vec![Case { uneven: true, ..Case::of(kind, count) }]);
-        ops.iter_mut().for_each(|ops| ops[0].algorithm = Algorithm::Int8);
-        ops[hosts.len() - 1][0].algorithm = last;
+        ops.iter_mut().for_each(|ops| ops[0].codec = Codec::Int8);
+        ops[hosts.len() - 1][0].codec = last;
         let ends: Vec<_> = job.run(&ops, seed).into_iter().flatten().collect();
-        if last == Algorithm::Int8 || hosts.len() == 1 {
+        if last == Codec::Int8 || hosts.len() == 1 {
             prop_assert_eq!(ends, vec![Ok(()); hosts.len()]);
         } else {
             let is_mismatch = |end: Step| end.is_err_and(|f| matches!(*f, Fault::Mismatch(_)));

@@ -37,7 +37,8 @@ impl Channel {
 
     /// Adds to `digest` what must be equal at both ends.
     fn fold(self, digest: u64, call: &NumberedCall) -> u64 {
-        let Signature { kind, dtype, reduce, algorithm, peer, tag, count, splits } = call.signature;
+        let Signature { kind, dtype, reduce, algorithm, codec, peer, tag, count, splits } =
+            call.signature;
         let words = match self {
             Self::Collectives => {
                 let root = peer.map_or(0, |root| u64::from(root) + 1);
@@ -45,13 +46,14 @@ impl Channel {
                     kind as u64
                         | (dtype as u64) << 8
                         | (reduce as u64) << 16
-                        | (algorithm as u64) << 24
+                        | (codec as u64) << 24
                         | root << 32,
                     count,
                     splits,
+                    algorithm.digest(),
                 ]
             }
-            _ => [count * dtype.size() as u64, tag as u64, 0],
+            _ => [count * dtype.size() as u64, tag as u64, 0, 0],
         };
         words.iter().fold(digest, |digest, word| {
             (digest ^ word).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)

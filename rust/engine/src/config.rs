@@ -1,0 +1,46 @@
+//! What a group is told when it is made.
+
+use crate::method::Method;
+use crate::settings::default_method;
+use rsccl_core::{AlgorithmName, Error, Rank, Result};
+use rsccl_gpu::NcclConfig;
+
+/// A group's settings. It may gain fields, so start from the default.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Config {
+    /// For the GPU all-reduces that it can serve and that name none. By default, `RSCCL_ALGO`.
+    pub method: Option<Method>,
+    /// Keeps a reduction's bits from depending on its size or on how tensors are bucketed.
+    pub deterministic: bool,
+    /// Whether the GPU schedules the group's own streams ahead of others.
+    pub high_priority_stream: bool,
+    /// This rank's shared memory for the group. Zero means TCP only.
+    pub shared_memory_bytes: Option<usize>,
+    /// For each of the group's NCCL communicators.
+    pub nccl: NcclConfig,
+}
+
+impl Config {
+    /// The group's algorithm, if the settings agree with each other.
+    pub fn check(&self) -> Result<AlgorithmName> {
+        let method = self.method.map_or_else(default_method, Ok)?;
+        let objection = match method {
+            _ if method.codec.is_lossy() => "is lossy, so it must be asked for call by call",
+            _ if self.deterministic && !method.is_deterministic() => "is not deterministic",
+            _ => return Ok(method.algorithm),
+        };
+        Err(Error::invalid(format_args!("the algorithm \"{method}\" {objection}")))
+    }
+}
+
+/// Who is in a group.
+#[derive(Clone, Debug)]
+pub struct Membership {
+    /// What messages and traces call the group. It is equal on all its ranks.
+    pub name: String,
+    /// This process's rank in the group.
+    pub rank: Rank,
+    /// For each rank of the group, its rank in the whole job.
+    pub global_ranks: Vec<Rank>,
+}

@@ -1,0 +1,180 @@
+//! An epoch is one set of members with the links between them. A failure ends it for good.
+
+use crate::config::{Config, Membership};
+use crate::process::{Process, interrupted};
+use crate::settings::GpuPolicy;
+use crate::timeouts::Timeouts;
+use crate::watchdog::Watched;
+use parking_lot::Mutex;
+use rsccl_control::{Joining, Member};
+use rsccl_core::{
+    AlgorithmName, DeviceKind, Error, ErrorKind, Op, Result, Store, Supervisor, Symptom,
+};
+use rsccl_gpu::Journal;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+pub type AbortHooks = Mutex<BTreeMap<i64, Arc<dyn Fn() + Send + Sync>>>;
+
+/// Those who must let go of the group's NCCL communicators before these are freed.
+#[derive(Default)]
+pub struct Borrowers(Mutex<Vec<Box<dyn FnOnce() + Send>>>);
+
+impl Borrowers {
+    pub fn add(&self, let_go: Box<dyn FnOnce() + Send>) {
+        self.0.lock().push(let_go);
+    }
+
+    /// The lock is held throughout, so a second caller returns only once all have let go.
+    pub fn recall(&self) {
+        self.0.lock().drain(..).for_each(|let_go| let_go());
+    }
+}
+
+/// What belongs to the group, whoever its members are.
+pub struct Lasting {
+    pub config: Config,
+    pub algorithm: AlgorithmName,
+    pub policy: GpuPolicy,
+    pub timeouts: Timeouts,
+    pub abort_hooks: AbortHooks,
+    pub collectives: AtomicU64,
+    pub is_timed: AtomicBool,
+}
+
+impl Lasting {
+    pub fn new(config: Config, timeout: Duration) -> Result<Self> {
+        let (algorithm, policy) = (config.check()?, GpuPolicy::from_env()?);
+        let (timeouts, abort_hooks, collectives, is_timed) = Default::default();
+        let lasting =
+            Self { config, algorithm, policy, timeouts, abort_hooks, collectives, is_timed };
+        lasting.timeouts.set(timeout);
+        Ok(lasting)
+    }
+}
+
+/// A group's handle, its work and the engine's threads share it.
+pub struct Epoch {
+    pub process: &'static Process,
+    pub lasting: Arc<Lasting>,
+    pub membership: Membership,
+    pub store: Arc<dyn Store>,
+    pub member: Arc<Member>,
+    pub cpu: rsccl_cpu::Transport,
+    pub gpu: rsccl_gpu::Transport,
+    pub borrowers: Borrowers,
+    pub is_watched: AtomicBool,
+    pub is_closed: AtomicBool,
+    /// The caller ended the group, so it knows that pending results are void.
+    pub is_given_up: AtomicBool,
+    is_diagnosing: AtomicBool,
+}
+
+impl Epoch {
+    /// Meets the other members, and connects to them on the CPU.
+    pub fn form(
+        lasting: Arc<Lasting>,
+        store: Arc<dyn Store>,
+        membership: Membership,
+        timeout: Duration,
+    ) -> Result<Arc<Self>> {
+        let Membership { name, rank, global_ranks } = &membership;
+        if *rank >= global_ranks.len() {
+            let size = global_ranks.len();
+            return Err(Error::invalid(format_args!("a group of {size} has no rank {rank}")));
+        }
+        let Config { deterministic, high_priority_stream, shared_memory_bytes, nccl, .. } =
+            lasting.config.clone();
+        let (process, interrupt) = (Process::current(), &interrupted);
+
+        let endpoint = rsccl_cpu::Endpoint::bind(&rsccl_cpu::Config { shared_memory_bytes })?;
+        let (rank, peer_info) = (*rank, endpoint.peer_info());
+        let joining =
+            Joining { store: &*store, name, rank, global_ranks, peer_info, timeout, interrupt };
+        let (member, roster) = rsccl_control::join(joining)?;
+        let member = Arc::new(member);
+        let stop = || interrupted() || member.failure().is_some();
+        let cpu = endpoint.connect(&roster, member.clone(), timeout, &stop);
+        let cpu = cpu.map_err(|error| member.diagnose(Symptom::Known(error)))?;
+        let gpu_config = rsccl_gpu::Config { deterministic, high_priority_stream, nccl };
+        let journal = Arc::new(GpuJournal(member.clone()));
+        let gpu = rsccl_gpu::Transport::new(&roster, gpu_config, store.clone(), journal);
+
+        let epoch = Arc::new(Self {
+            process,
+            lasting,
+            membership,
+            store,
+            member,
+            cpu,
+            gpu,
+            borrowers: Borrowers::default(),
+            is_watched: AtomicBool::default(),
+            is_closed: AtomicBool::default(),
+            is_given_up: AtomicBool::default(),
+            is_diagnosing: AtomicBool::default(),
+        });
+        let weak = Arc::downgrade(&epoch);
+        epoch.member.on_failure(Box::new(move |error| {
+            if let Some(epoch) = weak.upgrade() {
+                epoch.stop_transports(error);
+            }
+        }));
+        process.add(Arc::downgrade(&epoch) as _);
+        Ok(epoch)
+    }
+
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if self.process.is_current() {
+            return Ok(());
+        }
+        Err(Error::unsupported(
+            "this process was forked from the one that made the group; only that one can use it",
+        ))
+    }
+
+    #[inline]
+    pub fn check_usable(&self) -> Result<()> {
+        self.check_process()?;
+        match self.member.failure() {
+            Some(failure) => Err(failure.clone()),
+            None if self.is_closed.load(Relaxed) => {
+                Err(Error::new(ErrorKind::Aborted, "the group was destroyed"))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+impl Watched for Epoch {
+    fn check(self: Arc<Self>, now: Instant) {
+        if let Some(symptom) = self.gpu.check(now)
+            && !self.is_diagnosing.swap(true, Relaxed)
+        {
+            // Asking the other ranks takes a while, and the other groups should not wait.
+            let notifier = &self.process.notifier;
+            notifier.run_apart(Box::new(move || drop(self.member.diagnose(symptom))));
+        }
+    }
+}
+
+struct GpuJournal(Arc<Member>);
+
+impl Supervisor for GpuJournal {
+    fn diagnose(&self, symptom: Symptom) -> Error {
+        self.0.diagnose(symptom)
+    }
+}
+
+impl Journal for GpuJournal {
+    fn begin(&self, op: &Op, timeout: Duration) -> u64 {
+        self.0.begin(DeviceKind::Gpu, op, timeout).into()
+    }
+
+    fn end(&self, receipt: u64) {
+        self.0.end(receipt.into());
+    }
+}

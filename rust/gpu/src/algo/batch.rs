@@ -1,0 +1,62 @@
+//! The operations of one call, each with its algorithm.
+
+use super::algorithm::Algorithm;
+use super::launcher::{Launcher, Steps};
+use crate::bootstrap::Member;
+use rsccl_core::{Op, Result};
+use smallvec::SmallVec;
+
+/// Each operation's scratch space starts on a boundary that suits NCCL's widest loads.
+const SCRATCH_ALIGNMENT: usize = 256;
+
+#[derive(Clone)]
+struct Entry {
+    algorithm: &'static dyn Algorithm,
+    /// Where its scratch space starts in the batch's, if it has any.
+    offset: Option<usize>,
+}
+
+/// How each of a call's operations runs, in their order.
+#[derive(Clone, Default)]
+pub struct Batch {
+    entries: SmallVec<[Entry; 2]>,
+    scratch_bytes: usize,
+    on_peer_link: usize,
+}
+
+impl Batch {
+    #[inline]
+    pub fn push(&mut self, algorithm: &'static dyn Algorithm, op: &Op, member: &Member) {
+        let bytes = algorithm.scratch_bytes(op, member).next_multiple_of(SCRATCH_ALIGNMENT);
+        self.entries.push(Entry { algorithm, offset: (bytes > 0).then_some(self.scratch_bytes) });
+        self.scratch_bytes += bytes;
+        self.on_peer_link += usize::from(algorithm.uses_peer_memory());
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch_bytes
+    }
+
+    pub fn uses_peer_memory(&self) -> bool {
+        self.on_peer_link > 0
+    }
+
+    pub fn uses_only_peer_memory(&self) -> bool {
+        self.on_peer_link == self.entries.len()
+    }
+
+    /// Enqueues what the link can run as one group, and then the rest in order.
+    #[inline]
+    pub fn launch(&self, launcher: &Launcher, ops: &[Op], scratch: usize) -> Result<()> {
+        let each = || {
+            let entries = self.entries.iter().zip(ops);
+            entries.map(|(entry, op)| (entry.algorithm, op, entry.offset.map(|at| scratch + at)))
+        };
+        let mut steps = Steps::new();
+        each().try_for_each(|(algorithm, op, at)| algorithm.plan(launcher, op, at, &mut steps))?;
+        if !steps.is_empty() {
+            launcher.run(&steps)?;
+        }
+        each().try_for_each(|(algorithm, op, at)| algorithm.launch(launcher, op, at))
+    }
+}

@@ -1,0 +1,44 @@
+//! What an algorithm may enqueue, and where.
+
+use crate::bootstrap::Member;
+use crate::device::Kernel;
+use crate::link::{Links, PeerLink};
+use crate::memory::Regions;
+use crate::sys::{Step, Stream};
+use rsccl_core::Result;
+use smallvec::SmallVec;
+
+pub type Steps = SmallVec<[Step; 2]>;
+
+pub struct Launcher<'a> {
+    pub member: Member,
+    pub stream: Stream,
+    pub links: &'a Links,
+    /// Present if one of the batch's algorithms uses peer memory.
+    pub peer: Option<PeerAccess<'a>>,
+}
+
+pub struct PeerAccess<'a> {
+    pub link: &'a PeerLink,
+    pub regions: &'a Regions,
+    /// The word of host memory where a replayed kernel shows the watchdog that it waits.
+    pub replay_word: usize,
+    /// What it writes there. Zero outside graphs.
+    pub replay_number: u32,
+}
+
+impl Launcher<'_> {
+    /// Enqueues `steps` on the link that reaches every rank.
+    #[inline]
+    pub fn run(&self, steps: &[Step]) -> Result<()> {
+        self.links.outermost().launch(self.stream, steps)
+    }
+
+    pub fn run_kernel<T>(&self, kernel: Kernel, argument: &T) -> Result<()> {
+        self.member.device.kernels.run(self.stream, kernel, argument)
+    }
+
+    pub fn copy(&self, from: usize, to: usize, bytes: usize) -> Result<()> {
+        self.member.device.cuda.copy(self.stream, from, to, bytes)
+    }
+}

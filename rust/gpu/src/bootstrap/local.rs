@@ -1,0 +1,75 @@
+//! What the ranks of one host know of each other's GPUs.
+
+use super::exchange::Bootstrap;
+use crate::sys::GpuInfo;
+use rsccl_core::Result;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PeerInfo {
+    pub gpu: GpuInfo,
+    /// NCCL takes ranks with different values for different hosts, whatever GPU they use.
+    pub nccl_host: String,
+}
+
+/// Equal on every rank.
+pub struct LocalTopology {
+    /// Ranks share a GPU in a way that NCCL does not allow.
+    pub nccl_refuses: bool,
+    /// Whether a kernel that waits for a peer leaves that peer free to run.
+    pub kernels_overlap: bool,
+    /// How many blocks a kernel that waits for peers may have.
+    pub waiting_blocks: usize,
+    /// What a tuning table must have been measured on.
+    pub hardware: String,
+}
+
+impl LocalTopology {
+    pub fn discover(bootstrap: &Bootstrap) -> Result<Self> {
+        let own = PeerInfo {
+            gpu: bootstrap.member.device.cuda.info()?,
+            nccl_host: std::env::var("NCCL_HOSTID").unwrap_or_default(),
+        };
+        Ok(Self::of(&bootstrap.gather("gpu", &own)?))
+    }
+
+    pub fn of(peers: &[PeerInfo]) -> Self {
+        let sharers = |of: &PeerInfo| peers.iter().filter(|p| p.gpu.uuid == of.gpu.uuid).count();
+        let are_twins =
+            |a: &PeerInfo, b: &PeerInfo| a.gpu.uuid == b.gpu.uuid && a.nccl_host == b.nccl_host;
+        let nccl_refuses =
+            peers.iter().any(|peer| peers.iter().filter(|p| are_twins(p, peer)).count() > 1);
+        let kernels_overlap = peers.iter().all(|peer| peer.gpu.under_mps || sharers(peer) == 1);
+        let blocks = peers.iter().map(|p| waiting_blocks(p.gpu.multiprocessors, sharers(p)));
+
+        let name = |peer: &PeerInfo| format!("{} {:08x}", peer.gpu.name, peer.gpu.uuid >> 96);
+        let mut gpus: Vec<_> = peers.iter().map(name).collect();
+        gpus.sort();
+        gpus.dedup();
+        let hardware = format!(
+            "{} ranks on {}{}{}",
+            peers.len(),
+            gpus.join(", "),
+            if kernels_overlap { "" } else { ", in time slices" },
+            if nccl_refuses { ", without NCCL" } else { "" },
+        );
+        Self { nccl_refuses, kernels_overlap, waiting_blocks: blocks.min().unwrap_or(1), hardware }
+    }
+}
+
+/// A late rank may have a kernel to run first that can share no multiprocessor with a waiting
+/// block. So the other ranks' blocks leave a quarter of them empty, which has room for a cluster.
+fn waiting_blocks(multiprocessors: usize, sharers: usize) -> usize {
+    (multiprocessors * 3 / 4 / (sharers - 1).max(1)).max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waiting_ranks_leave_a_late_one_empty_multiprocessors() {
+        assert_eq!([1, 2, 3, 4, 8].map(|ranks| waiting_blocks(132, ranks)), [99, 99, 49, 33, 14]);
+        assert_eq!(waiting_blocks(4, 8), 1);
+    }
+}

@@ -1,0 +1,11 @@
+//! How a channel's ranks find out where they all are, and trade handles.
+
+mod exchange;
+mod local;
+mod topology;
+
+pub use exchange::{Bootstrap, Member};
+pub use local::LocalTopology;
+#[cfg(test)]
+pub use local::PeerInfo;
+pub use topology::{Level, LinkKind, Topology};

@@ -1,0 +1,84 @@
+//! The levels that a channel's ranks span, and the kind of link that serves each.
+
+use super::exchange::Bootstrap;
+use super::local::LocalTopology;
+use rsccl_core::{Error, MOST_PEERS, Result};
+use std::collections::HashSet;
+use std::fmt;
+use strum::Display;
+
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq)]
+pub enum Level {
+    #[strum(to_string = "within a host")]
+    Host,
+    #[strum(to_string = "between hosts")]
+    Network,
+}
+
+#[derive(Clone, Copy, Debug, Display, PartialEq, Eq)]
+pub enum LinkKind {
+    #[strum(to_string = "NCCL")]
+    Nccl,
+    #[strum(to_string = "mailboxes")]
+    Mailboxes,
+}
+
+/// Equal on every rank.
+pub struct Topology {
+    /// One or two, innermost first.
+    pub levels: Vec<(Level, LinkKind)>,
+    /// Known if the ranks are few and on one host.
+    local: Option<LocalTopology>,
+}
+
+impl Topology {
+    /// `hosts` has the host of each of the channel's ranks.
+    pub fn discover(bootstrap: &Bootstrap, hosts: &[u32]) -> Result<Self> {
+        let is_local = hosts.len() <= MOST_PEERS && hosts.iter().all(|host| *host == hosts[0]);
+        Ok(Self::of(hosts, is_local.then(|| LocalTopology::discover(bootstrap)).transpose()?))
+    }
+
+    pub fn of(hosts: &[u32], local: Option<LocalTopology>) -> Self {
+        let host_count = hosts.iter().collect::<HashSet<_>>().len();
+        let mut levels = Vec::new();
+        if host_count == 1 || host_count < hosts.len() {
+            let refuses = local.as_ref().is_some_and(|local| local.nccl_refuses);
+            levels.push((Level::Host, if refuses { LinkKind::Mailboxes } else { LinkKind::Nccl }));
+        }
+        if host_count > 1 {
+            levels.push((Level::Network, LinkKind::Nccl));
+        }
+        Self { levels, local }
+    }
+
+    pub fn uses(&self, kind: LinkKind) -> bool {
+        self.levels.iter().any(|level| level.1 == kind)
+    }
+
+    /// What the ranks know of each other's GPUs, or why they cannot share memory.
+    pub fn local(&self) -> Result<&LocalTopology> {
+        let apart = || Error::unsupported("peer memory needs at most 8 ranks, all on one host");
+        self.local.as_ref().ok_or_else(apart)
+    }
+}
+
+impl fmt::Display for Topology {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let levels: Vec<_> = self.levels.iter().map(|(at, kind)| format!("{kind} {at}")).collect();
+        f.write_str(&levels.join(" and "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Topology;
+
+    #[test]
+    fn a_level_exists_where_two_ranks_meet_at_it() {
+        let of = |hosts: &[u32]| Topology::of(hosts, None).to_string();
+        assert_eq!(of(&[0]), "NCCL within a host");
+        assert_eq!(of(&[0, 0]), "NCCL within a host");
+        assert_eq!(of(&[0, 1, 2]), "NCCL between hosts");
+        assert_eq!(of(&[0, 1, 0]), "NCCL within a host and NCCL between hosts");
+    }
+}

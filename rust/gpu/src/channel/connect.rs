@@ -1,0 +1,59 @@
+//! Makes a channel's links. NCCL blocks until every rank has come, with no way to give up, so this
+//! runs on a thread of its own that callers can stop waiting for.
+
+use super::state::{Channel, Connection};
+use crate::algo::Selector;
+use crate::bootstrap::{Bootstrap, Topology};
+use crate::link::Links;
+use rsccl_core::{Error, Result};
+use std::sync::Arc;
+
+/// Connects `channel` to those that its peers made under the same key.
+pub fn spawn(channel: Arc<Channel>) -> Result<()> {
+    let run = move || {
+        if let Err(error) = connect(&channel)
+            && !is_closed(&channel)
+        {
+            channel.group.report(error);
+        }
+    };
+    let spawned = std::thread::Builder::new().name("rsccl-connect".into()).spawn(run);
+    spawned.map(drop).map_err(|error| Error::system("starting a thread", error))
+}
+
+fn is_closed(channel: &Channel) -> bool {
+    channel.group.failure.get().is_some()
+        || matches!(*channel.connection.lock(), Connection::Closed)
+}
+
+fn connect(channel: &Channel) -> Result<()> {
+    let (member, group) = (channel.member, &channel.group);
+    let _entered = member.device.enter_in_background()?;
+    let keep_waiting = &|| if is_closed(channel) { Err(channel.closed()) } else { Ok(()) };
+    let key = channel.key.clone();
+    let bootstrap = Bootstrap { member, store: &*group.store, key, keep_waiting };
+
+    let pair = channel.peer.map(|peer| [group.hosts[group.rank], group.hosts[peer]]);
+    let hosts = pair.as_ref().map_or(&group.hosts[..], |pair| &pair[..member.size]);
+    let topology = Topology::discover(&bootstrap, hosts)?;
+    let topology = channel.topology.get_or_init(|| topology);
+    if pair.is_none() {
+        tracing::debug!("CUDA tensors move over {topology}");
+        let selector = Selector::agree(&bootstrap, topology, group.config.deterministic)?;
+        channel.selector.get_or_init(|| selector);
+    }
+
+    let links = Links::connect(&bootstrap, topology, &group.config.nccl, pair.is_some())?;
+    let abort = |unwanted: Option<Links>| unwanted.map_or(Ok(()), |it| it.each(|it| it.abort()));
+    let warmed_up = {
+        let _warming_up = channel.warming_up.lock();
+        *channel.links.write() = Some(links.clone());
+        let is_needed = pair.is_some() && member.size > 1;
+        links.each(|link| if is_needed { link.warm_up(channel.stream.get()) } else { Ok(()) })
+    };
+    if let Err(error) = warmed_up {
+        let ours = channel.links.write().take();
+        return abort(ours).and(Err(error));
+    }
+    abort(channel.open(links)?)
+}

@@ -1,0 +1,93 @@
+//! Frees links. NCCL may block there, on peers, on other communicators or on CUDA graphs,
+//! so each one gets a thread, and callers wait only so long.
+
+use super::state::{Channel, Connection};
+use crate::device::poll_for;
+use parking_lot::{MutexGuard, RwLock};
+use rsccl_core::Result;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+/// How long a call that is inside NCCL gets to leave before it is told to give up.
+const LAUNCH_GRACE: Duration = Duration::from_millis(100);
+const GRAPH_POLL: Duration = Duration::from_millis(50);
+
+/// Whether the process is exiting. Threads hold it shared while they are inside NCCL.
+static EXITING: RwLock<bool> = RwLock::new(false);
+
+/// Waits up to `limit` for communicators that are being freed, and frees no more after that.
+/// Call it before the process exits, since CUDA unloads under threads that still use it.
+pub fn finish_teardowns(limit: Duration) {
+    if let Some(mut exiting) = EXITING.try_write_for(limit) {
+        *exiting = true;
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    /// Nothing is in flight.
+    Destroy,
+    Abort,
+}
+
+pub fn spawn(channel: &Arc<Channel>, ending: Ending) -> Option<JoinHandle<()>> {
+    let channel = channel.clone();
+    let run = move || {
+        if let Err(error) = end(&channel, ending) {
+            tracing::debug!("could not free a communicator: {error}");
+        }
+    };
+    std::thread::Builder::new().name("rsccl-teardown".into()).spawn(run).ok()
+}
+
+pub fn wait_for(threads: &[JoinHandle<()>], limit: Duration) {
+    poll_for(limit, || threads.iter().all(JoinHandle::is_finished));
+}
+
+fn end(channel: &Channel, ending: Ending) -> Result<()> {
+    let _entered = channel.member.device.enter_in_background()?;
+    if ending == Ending::Abort {
+        if let Ok(peer_link) = channel.peer_link() {
+            peer_link.cancel();
+        }
+        channel.links.read().iter().try_for_each(|links| links.each(|link| link.cancel()))?;
+    }
+    let close =
+        |mut state: MutexGuard<Connection>| std::mem::replace(&mut *state, Connection::Closed);
+    let is_in_use = match channel.connection.try_lock_for(LAUNCH_GRACE).map(close) {
+        Some(Connection::Closed) => return Ok(()),
+        Some(Connection::Open(_)) => false,
+        Some(Connection::Connecting(_)) | None => true,
+    };
+    let vacate = || {
+        close(channel.connection.lock());
+        drop(channel.warming_up.lock());
+    };
+    let Some(links) = channel.links.write().take() else {
+        // Links that are still being made are freed by the thread that makes them.
+        vacate();
+        return Ok(());
+    };
+    if is_in_use {
+        unless_exiting(|| links.each(|link| link.abort_in_use(&vacate)))?;
+    } else if ending == Ending::Abort {
+        unless_exiting(|| links.each(|link| link.abort()))?;
+    }
+    let destroys = ending == Ending::Destroy && !is_in_use;
+    while channel.replays.any_graph_lives() {
+        std::thread::sleep(GRAPH_POLL);
+    }
+    // Freeing peer memory must not begin once the process is exiting, either.
+    let owned = ManuallyDrop::new((links, channel.peer_link.write().take()));
+    unless_exiting(|| {
+        let (links, _peer_link) = ManuallyDrop::into_inner(owned);
+        if destroys { links.each(|link| link.destroy()) } else { Ok(()) }
+    })
+}
+
+fn unless_exiting(free: impl FnOnce() -> Result<()>) -> Result<()> {
+    let exiting = EXITING.read_recursive();
+    if *exiting { Ok(()) } else { free() }
+}

@@ -1,0 +1,4 @@
+//! NVIDIA's libraries, for callers that drive them themselves.
+
+pub mod nvshmem;
+pub mod raw;

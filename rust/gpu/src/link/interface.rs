@@ -1,0 +1,47 @@
+//! What a channel asks of a link.
+
+use crate::sys::{Comm, Step, Stream};
+use rsccl_core::{Result, Symptom};
+
+/// One thread at a time may use a link, but for the methods that say otherwise.
+pub trait Link: Send + Sync {
+    /// Enqueues `steps`, which do not wait for each other.
+    fn launch(&self, stream: Stream, steps: &[Step]) -> Result<()>;
+
+    /// The communicator, if the link is NCCL's. NCCL orders its calls across streams itself.
+    fn nccl_comm(&self) -> Option<Comm> {
+        None
+    }
+
+    /// Does ahead of a pair's first call what would block in it.
+    fn warm_up(&self, _stream: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    /// What has gone wrong in the background. Any thread may ask.
+    fn async_error(&self) -> Option<Symptom> {
+        None
+    }
+
+    /// Ends every wait on the GPU, now and later, if the link can without being freed. Any thread
+    /// may call it.
+    fn cancel(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives the link up, whatever is in flight.
+    fn abort(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The same while other threads may be in it. `wait_for_them` returns once they have left.
+    fn abort_in_use(&self, wait_for_them: &dyn Fn()) -> Result<()> {
+        wait_for_them();
+        self.abort()
+    }
+
+    /// Gives the link up when nothing is in flight.
+    fn destroy(&self) -> Result<()> {
+        Ok(())
+    }
+}

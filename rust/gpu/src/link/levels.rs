@@ -1,0 +1,56 @@
+//! A channel's links, one for each level of its topology.
+
+use super::interface::Link;
+use super::mailbox::Mailboxes;
+use super::nccl::NcclLink;
+use crate::bootstrap::{Bootstrap, Level, LinkKind, Topology};
+use crate::sys::{Comm, NcclConfig};
+use rsccl_core::Result;
+use std::sync::Arc;
+
+/// Innermost first. One NCCL communicator serves all the levels that use NCCL.
+#[derive(Clone)]
+pub struct Links(Vec<(Level, Arc<dyn Link>)>);
+
+impl Links {
+    pub fn connect(
+        bootstrap: &Bootstrap,
+        topology: &Topology,
+        nccl: &NcclConfig,
+        is_pair: bool,
+    ) -> Result<Self> {
+        let mut links: Vec<(Level, Arc<dyn Link>)> = Vec::new();
+        for &(level, kind) in &topology.levels {
+            let link: Arc<dyn Link> = match kind {
+                LinkKind::Nccl => match links.iter().find(|(_, link)| link.nccl_comm().is_some()) {
+                    Some((_, shared)) => shared.clone(),
+                    None => Arc::new(NcclLink::connect(bootstrap, nccl)?),
+                },
+                LinkKind::Mailboxes => Arc::new(Mailboxes::share(bootstrap, is_pair)?),
+            };
+            links.push((level, link));
+        }
+        Ok(Self(links))
+    }
+
+    /// The link that reaches every rank.
+    #[inline]
+    pub fn outermost(&self) -> &dyn Link {
+        &*self.0[self.0.len() - 1].1
+    }
+
+    /// The communicator of all the channel's ranks, if they have one.
+    #[inline]
+    pub fn nccl_comm(&self) -> Option<Comm> {
+        self.outermost().nccl_comm()
+    }
+
+    /// Each link once, however many levels it serves.
+    pub fn distinct(&self) -> impl Iterator<Item = &dyn Link> {
+        self.0.chunk_by(|a, b| Arc::ptr_eq(&a.1, &b.1)).map(|levels| &*levels[0].1)
+    }
+
+    pub fn each(&self, act: impl FnMut(&dyn Link) -> Result<()>) -> Result<()> {
+        self.distinct().try_for_each(act)
+    }
+}

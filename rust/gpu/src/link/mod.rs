@@ -1,0 +1,10 @@
+//! What moves bytes between GPUs.
+
+mod interface;
+mod levels;
+pub mod mailbox;
+mod nccl;
+pub mod peer;
+
+pub use levels::Links;
+pub use peer::PeerLink;

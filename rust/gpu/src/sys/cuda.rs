@@ -1,0 +1,89 @@
+//! What rsccl asks of the CUDA driver.
+
+use rsccl_core::Result;
+use serde::{Deserialize, Serialize};
+use std::any::Any;
+use std::ffi::CStr;
+use std::sync::atomic::AtomicU32;
+
+/// A `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stream(pub usize);
+
+impl Stream {
+    /// The legacy default stream.
+    pub const DEFAULT: Self = Self(0);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Event(pub usize);
+
+#[derive(Clone, Copy, Debug)]
+pub struct LoadedModule(pub usize);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Function(pub usize);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    pub blocks: usize,
+    pub threads: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuInfo {
+    pub name: String,
+    pub uuid: u128,
+    pub multiprocessors: usize,
+    pub under_mps: bool,
+}
+
+/// One GPU. Every method but the first two needs [`Cuda::enter`] on the calling thread.
+pub trait Cuda: Send + Sync {
+    /// Makes the device current, and says whether [`Cuda::leave`] must undo that.
+    fn enter(&self) -> Result<bool>;
+    fn leave(&self);
+    /// Keeps this thread's calls from breaking a graph capture on another.
+    fn ignore_captures(&self);
+    /// The compute capability, such as 90.
+    fn capability(&self) -> i32;
+    fn info(&self) -> Result<GpuInfo>;
+
+    fn create_stream(&self, high_priority: bool) -> Result<Stream>;
+    fn create_event(&self, timed: bool) -> Result<Event>;
+    fn record(&self, event: Event, stream: Stream) -> Result<()>;
+    fn wait(&self, stream: Stream, event: Event) -> Result<()>;
+    fn is_reached(&self, event: Event) -> Result<bool>;
+    fn milliseconds_between(&self, start: Event, end: Event) -> Result<f32>;
+
+    /// The capture that `stream` is part of.
+    fn capture(&self, stream: Stream) -> Result<Option<u64>>;
+    /// Drops `token` when the graph that `stream` is capturing is gone.
+    fn tie_to_graph(&self, stream: Stream, token: Box<dyn Any + Send>) -> Result<()>;
+
+    /// Zeroed host memory that streams can write. It is never freed.
+    fn shared_words(&self) -> Result<&'static [AtomicU32]>;
+    fn write_word(&self, stream: Stream, addr: usize, value: u32) -> Result<()>;
+    /// Holds `stream` until the word at `addr` is `least` or more.
+    fn wait_for_word(&self, stream: Stream, addr: usize, least: i32) -> Result<()>;
+    fn copy(&self, stream: Stream, from: usize, to: usize, bytes: usize) -> Result<()>;
+
+    /// The driver may wait for the whole device to load code, here and in [`Cuda::function`].
+    fn load_module(&self, image: &[u8]) -> Result<LoadedModule>;
+    fn function(&self, module: LoadedModule, entry: &CStr) -> Result<Function>;
+    /// `argument` points to the struct that the kernel takes.
+    fn run(
+        &self,
+        stream: Stream,
+        function: Function,
+        grid: Grid,
+        argument: *const (),
+    ) -> Result<()>;
+
+    /// Zeroed memory that other processes can map.
+    fn allocate(&self, bytes: usize) -> Result<usize>;
+    fn free(&self, addr: usize) -> Result<()>;
+    fn export(&self, addr: usize) -> Result<Vec<u8>>;
+    fn import(&self, handle: &[u8]) -> Result<usize>;
+    fn unmap(&self, addr: usize) -> Result<()>;
+}

@@ -1,0 +1,249 @@
+//! The real NCCL.
+
+use super::cuda::Stream;
+use super::loading::missing;
+use super::nccl::{Combine, Comm, Nccl, NcclConfig, Registration, Step};
+use half::{bf16, f16};
+use rsccl_core::{DType, Error, ErrorKind, Factor, Rank, ReduceOp, Result, Symptom};
+use rsccl_nccl_sys::{self as sys, Api, DataType, RedOp, Status, UniqueId};
+use std::ffi::{CStr, c_int};
+use std::sync::OnceLock;
+
+/// Calls an NCCL function and names it in the error.
+macro_rules! call {
+    ($library:expr, $function:ident($($arg:expr),*)) => {
+        // SAFETY: out-parameters point to live locals, a communicator's owner keeps it alive during
+        // the call, and whoever submits an operation vouches for its device addresses.
+        $library.check(unsafe { ($library.0.$function)($($arg),*) }, stringify!($function))
+    };
+}
+
+/// NCCL's names for a reduction, if it has that one.
+#[inline]
+pub fn nccl_reduction(dtype: DType, reduce: ReduceOp, has_fp8: bool) -> Option<(DataType, RedOp)> {
+    use ReduceOp::*;
+    // NCCL would round the factor, or the reciprocal of the size, to 8 bits.
+    let has_fp8 = has_fp8 && !matches!(reduce, Avg | PreMulSum);
+    let data_type = match dtype {
+        DType::F32 => DataType::F32,
+        DType::BF16 => DataType::BF16,
+        DType::F16 => DataType::F16,
+        DType::F64 => DataType::F64,
+        DType::Bool | DType::U8 => DataType::U8,
+        DType::I8 => DataType::I8,
+        DType::U32 => DataType::U32,
+        DType::I32 => DataType::I32,
+        DType::U64 => DataType::U64,
+        DType::I64 => DataType::I64,
+        DType::F8E4M3 if has_fp8 => DataType::F8E4M3,
+        DType::F8E5M2 if has_fp8 => DataType::F8E5M2,
+        _ => return None,
+    };
+    let op = match (dtype, reduce) {
+        (DType::Bool, Sum | BitOr) | (_, Max) => RedOp::MAX,
+        (DType::Bool, Product | BitAnd) | (_, Min) => RedOp::MIN,
+        // NCCL sums in the element type before it divides, which overflows at once in a byte.
+        (DType::U8 | DType::I8, Avg) | (_, BitAnd | BitOr | BitXor) => return None,
+        (_, Sum | PreMulSum) => RedOp::SUM,
+        (_, Product) => RedOp::PROD,
+        (_, Avg) => RedOp::AVG,
+    };
+    Some((data_type, op))
+}
+
+pub struct Libnccl(Api);
+
+/// NCCL's version as `(major, minor, patch)`.
+pub fn nccl_version() -> Result<(i32, i32, i32)> {
+    let mut code = 0;
+    let library = Libnccl::get()?;
+    call!(library, get_version(&mut code))?;
+    Ok((code / 10000, code / 100 % 100, code % 100))
+}
+
+impl Libnccl {
+    pub fn get() -> Result<&'static Self> {
+        static LIBRARY: OnceLock<Result<Libnccl>> = OnceLock::new();
+        let load = || Api::load().map(Self).map_err(|error| missing("NCCL", error));
+        LIBRARY.get_or_init(load).as_ref().map_err(Error::clone)
+    }
+
+    /// Makes one group of what `enqueue` launches, on any communicators.
+    pub fn grouped(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        call!(self, group_start())?;
+        enqueue().and(call!(self, group_end()))
+    }
+
+    #[inline]
+    fn check(&self, status: Status, function: &str) -> Result<()> {
+        if status == Status::SUCCESS { Ok(()) } else { Err(self.failure(status, function)) }
+    }
+
+    #[cold]
+    fn failure(&self, status: Status, function: &str) -> Error {
+        // SAFETY: NCCL returns a static string for any code.
+        let text = unsafe { CStr::from_ptr((self.0.get_error_string)(status)) }.to_string_lossy();
+        let (kind, advice) = match status {
+            Status::REMOTE_ERROR => (ErrorKind::PeerLost, ""),
+            Status::IN_PROGRESS => (ErrorKind::System, "; unset NCCL_COMM_BLOCKING"),
+            _ => (ErrorKind::System, ""),
+        };
+        Error::new(kind, format_args!("NCCL's {function} failed: {text}{advice}"))
+    }
+
+    /// Runs `enqueue` with NCCL's handle for the reduction. NCCL copies what the handle holds.
+    #[inline]
+    fn combining(
+        &self,
+        comm: usize,
+        combine: Combine,
+        enqueue: impl FnOnce(DataType, RedOp) -> Result<()>,
+    ) -> Result<()> {
+        let Combine { dtype, reduce, factor } = combine;
+        let (dtype, built_in) = nccl_reduction(dtype, reduce, true).expect("it was routed here");
+        if reduce != ReduceOp::PreMulSum {
+            return enqueue(dtype, built_in);
+        }
+        let bits: u64;
+        let (scalar, residence) = match factor {
+            Factor::Device(addr) => (addr as *const _, sys::SCALAR_ON_DEVICE),
+            Factor::Host(value) => {
+                bits = match dtype {
+                    DataType::F16 => f16::from_f64(value).to_bits().into(),
+                    DataType::BF16 => bf16::from_f64(value).to_bits().into(),
+                    DataType::F32 => (value as f32).to_bits().into(),
+                    _ => value.to_bits(),
+                };
+                ((&raw const bits).cast(), sys::SCALAR_ON_HOST)
+            }
+        };
+        let mut op = RedOp::SUM;
+        call!(self, red_op_create_pre_mul_sum(&mut op, scalar, dtype, residence, comm))?;
+        enqueue(dtype, op).and(call!(self, red_op_destroy(op, comm)))
+    }
+
+    #[inline]
+    fn enqueue(&self, Comm(comm): Comm, Stream(stream): Stream, step: Step) -> Result<()> {
+        const BYTE: DataType = DataType::U8;
+        match step {
+            Step::AllReduce { from, to, count, combine } => {
+                self.combining(comm, combine, |dtype, op| {
+                    call!(self, all_reduce(from, to, count, dtype, op, comm, stream))
+                })
+            }
+            Step::Reduce { from, to, count, combine, root } => {
+                self.combining(comm, combine, |dtype, op| {
+                    call!(self, reduce(from, to, count, dtype, op, root as c_int, comm, stream))
+                })
+            }
+            Step::ReduceScatter { from, to, count, combine } => {
+                self.combining(comm, combine, |dtype, op| {
+                    call!(self, reduce_scatter(from, to, count, dtype, op, comm, stream))
+                })
+            }
+            Step::Broadcast { from, to, bytes, root } => {
+                call!(self, broadcast(from, to, bytes, BYTE, root as c_int, comm, stream))
+            }
+            Step::AllGather { from, to, bytes } => {
+                call!(self, all_gather(from, to, bytes, BYTE, comm, stream))
+            }
+            Step::Send { from, bytes, peer } => {
+                call!(self, send(from, bytes, BYTE, peer as c_int, comm, stream))
+            }
+            Step::Recv { to, bytes, peer } => {
+                call!(self, recv(to, bytes, BYTE, peer as c_int, comm, stream))
+            }
+        }
+    }
+}
+
+impl Nccl for Libnccl {
+    fn unique_id(&self) -> Result<UniqueId> {
+        let mut id = UniqueId([0; 128]);
+        call!(self, get_unique_id(&mut id)).map(|()| id)
+    }
+
+    fn connect(&self, id: UniqueId, rank: Rank, size: usize, config: &NcclConfig) -> Result<Comm> {
+        let (mut comm, mut raw) = (0, config.raw());
+        call!(self, comm_init_rank_config(&mut comm, size as c_int, id, rank as c_int, &mut raw))?;
+        Ok(Comm(comm))
+    }
+
+    fn launch(&self, comm: Comm, stream: Stream, steps: &[Step]) -> Result<()> {
+        match steps {
+            [] => Ok(()),
+            [step] => self.enqueue(comm, stream, *step),
+            _ => self.grouped(|| steps.iter().try_for_each(|s| self.enqueue(comm, stream, *s))),
+        }
+    }
+
+    fn async_error(&self, comm: Comm) -> Option<Symptom> {
+        let mut status = Status::SUCCESS;
+        let asked = call!(self, comm_get_async_error(comm.0, &mut status));
+        if status == Status::IN_PROGRESS {
+            return None;
+        }
+        let error = asked.and(self.check(status, "background work")).err()?;
+        // A peer's death shows as a remote error on some links and as a system error on others.
+        Some(Symptom::LinkLost { peer: None, detail: error.message })
+    }
+
+    fn abort(&self, comm: Comm) -> Result<()> {
+        call!(self, comm_abort(comm.0))
+    }
+
+    /// Within a group, NCCL raises its abort flag at once and frees at the group's end.
+    /// `ncclCommRevoke` would not do: it unmaps the proxy's queue under a call that is still running.
+    fn abort_in_use(&self, comm: Comm, wait_for_them: &dyn Fn()) -> Result<()> {
+        self.grouped(|| {
+            let flagged = self.abort(comm);
+            wait_for_them();
+            flagged
+        })
+    }
+
+    fn destroy(&self, comm: Comm) -> Result<()> {
+        call!(self, comm_destroy(comm.0))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<usize> {
+        let mut addr = 0;
+        call!(self, mem_alloc(&mut addr, bytes)).map(|()| addr)
+    }
+
+    fn free(&self, addr: usize) -> Result<()> {
+        call!(self, mem_free(addr))
+    }
+
+    fn register(
+        &self,
+        comm: Comm,
+        addr: usize,
+        bytes: usize,
+        symmetric: bool,
+    ) -> Result<Registration> {
+        let mut handle = 0;
+        if symmetric {
+            let too_old = || Error::unsupported("symmetric registration needs NCCL 2.27 or later");
+            let register = self.0.comm_window_register.ok_or_else(too_old)?;
+            // SAFETY: as for `call!`.
+            let status =
+                unsafe { register(comm.0, addr, bytes, &mut handle, sys::WINDOW_SYMMETRIC) };
+            self.check(status, "comm_window_register")?;
+        } else {
+            call!(self, comm_register(comm.0, addr, bytes, &mut handle))?;
+        }
+        Ok(Registration { handle, symmetric })
+    }
+
+    fn deregister(&self, comm: Comm, registration: Registration) -> Result<()> {
+        match self.0.comm_window_deregister {
+            Some(deregister) if registration.symmetric => {
+                // SAFETY: the handle came from this communicator and is released once.
+                let status = unsafe { deregister(comm.0, registration.handle) };
+                self.check(status, "comm_window_deregister")
+            }
+            _ => call!(self, comm_deregister(comm.0, registration.handle)),
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! The CUDA driver, NCCL and NVRTC, behind traits that are narrow enough for tests to stand in.
+
+mod cuda;
+mod driver;
+mod libnccl;
+mod loading;
+mod nccl;
+mod nvrtc;
+
+pub use cuda::{Cuda, Event, Function, GpuInfo, Grid, LoadedModule, Stream};
+pub use driver::Driver;
+pub use libnccl::{Libnccl, nccl_reduction, nccl_version};
+pub use nccl::{Combine, Comm, Nccl, NcclConfig, Registration, Step};
+pub use nvrtc::{Compiler, Nvrtc};

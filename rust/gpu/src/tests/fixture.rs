@@ -1,0 +1,258 @@
+//! A job of several ranks in one process, each with a transport on the stand-in.
+
+use super::stand_in::{Graph, Planted, Process, StandIn};
+use crate::device::{Device, DiskCache, Kernels};
+use crate::{Config, Journal, Mode, Stream, Submission, Transport, Work};
+use parking_lot::Mutex;
+use rsccl_core::*;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub const CALLER: Stream = Stream(1);
+pub const OTHER: Stream = Stream(2);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Where the ranks are, which decides their links.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// Two ranks a host, over NCCL.
+    Hosts,
+    /// One host with a GPU for each rank: NCCL, and peer memory for a call that asks.
+    Gpus,
+    /// One GPU in time slices: mailboxes.
+    SharedGpu,
+    /// One GPU under MPS: mailboxes, and peer memory for all-reduces.
+    Mps,
+}
+
+pub const LAYOUTS: [Layout; 4] = [Layout::Hosts, Layout::Gpus, Layout::SharedGpu, Layout::Mps];
+
+#[derive(Default)]
+struct SharedStore(Mutex<HashMap<String, Vec<u8>>>);
+
+impl Store for SharedStore {
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.0.lock().insert(key.into(), value.into());
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        Ok(self.0.lock().get(key).cloned())
+    }
+
+    fn remove(&self, key: &str) -> Result<()> {
+        self.0.lock().remove(key);
+        Ok(())
+    }
+}
+
+/// A journal that counts the operations which have begun and not ended well.
+#[derive(Default)]
+struct Unfinished(Mutex<usize>);
+
+impl Supervisor for Unfinished {
+    fn diagnose(&self, symptom: Symptom) -> Error {
+        symptom.into_error()
+    }
+}
+
+impl Journal for Unfinished {
+    fn begin(&self, _: &Op, _: Duration) -> u64 {
+        *self.0.lock() += 1;
+        0
+    }
+
+    fn end(&self, _: u64) {
+        *self.0.lock() -= 1;
+    }
+}
+
+pub struct Job {
+    pub gpu: &'static StandIn,
+    pub ranks: Vec<Member>,
+}
+
+/// One rank.
+pub struct Member {
+    pub rank: Rank,
+    pub size: usize,
+    /// The stream that its calls are made on.
+    pub caller: Stream,
+    pub gpu: &'static StandIn,
+    pub device: &'static Device,
+    pub transport: Arc<Transport>,
+    unfinished: Arc<Unfinished>,
+}
+
+impl Job {
+    pub fn new(layout: Layout, size: usize) -> Self {
+        Self::with(layout, size, Config::default(), 0, None)
+    }
+
+    pub fn with(
+        layout: Layout,
+        size: usize,
+        config: Config,
+        seed: u64,
+        planted: Option<Planted>,
+    ) -> Self {
+        let (gpu, store) = (StandIn::new(seed, planted), Arc::<SharedStore>::default());
+        let host = |rank| if layout == Layout::Hosts { rank as u32 / 2 } else { 0 };
+        let member = |rank| {
+            let shares = matches!(layout, Layout::SharedGpu | Layout::Mps);
+            let uuid = if shares { 0 } else { rank as u128 };
+            let process = Process::new(gpu, rank, uuid, layout == Layout::Mps);
+            let kernels = Kernels::new(process, process, DiskCache(None));
+            let device = Device::new(0, process, process, kernels);
+            let hosts = (0..size).map(host).collect();
+            let roster = Roster { id: 1, secret: [0; 32], rank, hosts, peer_info: vec![] };
+            let unfinished = Arc::<Unfinished>::default();
+            let mut transport =
+                Transport::new(&roster, config.clone(), store.clone(), unfinished.clone());
+            transport.open_device = Box::new(move |_| Ok(device));
+            let transport = Arc::new(transport);
+            Member { rank, size, caller: CALLER, gpu, device, transport, unfinished }
+        };
+        Self { gpu, ranks: (0..size).map(member).collect() }
+    }
+
+    /// One rank, whose kernels and NCCL calls of the `held` names do not finish.
+    pub fn alone(held: &[&'static str]) -> Member {
+        let mut job = Self::new(Layout::Hosts, 1);
+        job.gpu.paused().held.extend(held);
+        job.ranks.remove(0)
+    }
+
+    /// Runs `act` for all ranks at once.
+    pub fn each<T: Send>(&self, act: impl Fn(&Member) -> T + Sync) -> Vec<T> {
+        std::thread::scope(|scope| {
+            let threads: Vec<_> = self.ranks.iter().map(|me| scope.spawn(|| act(me))).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        })
+    }
+
+    /// Runs the GPU, and says what went wrong on it.
+    pub fn finish(&self) -> Result<(), String> {
+        let world = self.gpu.world();
+        let stuck = (0..self.ranks.len()).find(|rank| !world.is_idle(*rank));
+        let stuck = stuck.map(|rank| format!("rank {rank} is stuck"));
+        world.memory.faults.first().cloned().or(stuck).map_or(Ok(()), Err)
+    }
+}
+
+impl Member {
+    /// Room for `count` floats.
+    pub fn buffer(&self, count: usize) -> Buffer {
+        Buffer { addr: self.gpu.paused().memory.allocate(self.rank, 4 * count), count }
+    }
+
+    /// Has the caller's stream write `values` to `buffer`.
+    pub fn fill(&self, buffer: Buffer, values: &[f32]) -> Buffer {
+        self.gpu.paused().produce(self.rank, self.caller, buffer.addr, values);
+        buffer
+    }
+
+    pub fn tensor(&self, values: &[f32]) -> Buffer {
+        self.fill(self.buffer(values.len()), values)
+    }
+
+    pub fn values(&self, buffer: Buffer) -> Vec<f32> {
+        self.gpu.world().floats(self.rank, buffer.addr, buffer.count)
+    }
+
+    pub fn with_call<T>(
+        &self,
+        mode: Mode,
+        timeout: Duration,
+        act: impl FnOnce(&Submission) -> T,
+    ) -> T {
+        let scratch = &|bytes| Ok(self.gpu.paused().memory.allocate(self.rank, bytes));
+        let (stream, interrupt) = (self.caller, &|| false);
+        act(&Submission { device: 0, stream, mode, timed: false, timeout, scratch, interrupt })
+    }
+
+    pub fn try_submit(
+        &self,
+        ops: &[Op],
+        mode: Mode,
+        timeout: Duration,
+    ) -> Result<Option<Arc<Work>>> {
+        let mut ops = ops.to_vec();
+        for op in &mut ops {
+            op.validate(self.rank, self.size)?;
+            if op.kind == Kind::AllReduce {
+                op.placement = self.transport.placement(op);
+            }
+        }
+        // SAFETY: the stand-in checks every address.
+        self.with_call(mode, timeout, |call| unsafe { self.transport.submit(&ops, call) })
+    }
+
+    /// On the caller's stream.
+    pub fn run(&self, op: Op) {
+        self.try_submit(&[op], Mode::Inline, TIMEOUT).unwrap();
+    }
+
+    /// On the group's own stream.
+    pub fn start(&self, op: Op) -> Arc<Work> {
+        self.try_submit(&[op], Mode::Async, TIMEOUT).unwrap().unwrap()
+    }
+
+    /// An operation in place on four zeros.
+    pub fn op(&self, kind: Kind, peer: Option<Rank>) -> Op {
+        Op { peer, ..in_place(kind, self.buffer(4)) }
+    }
+
+    pub fn all_reduce(&self) {
+        let work = self.try_submit(&[self.op(Kind::AllReduce, None)], Mode::Inline, TIMEOUT);
+        assert!(work.unwrap().is_none());
+    }
+
+    pub fn capture(&self, calls: impl FnOnce()) -> Graph {
+        self.gpu.paused().begin_capture(self.rank, self.caller);
+        calls();
+        self.gpu.paused().end_capture(self.rank)
+    }
+
+    pub fn replay(&self, graph: &Graph) {
+        self.gpu.paused().replay(self.rank, graph, self.caller);
+    }
+
+    pub fn kernel(&self, stream: Stream, name: &'static str) {
+        self.gpu.paused().kernel(self.rank, stream, name);
+    }
+
+    pub fn hold(&self, name: &'static str) {
+        self.gpu.world().held.insert(name);
+    }
+
+    pub fn release(&self, name: &str) {
+        self.gpu.world().held.remove(name);
+    }
+
+    pub fn ran(&self) -> Vec<&'static str> {
+        self.gpu.world().ran(self.rank)
+    }
+
+    pub fn unfinished(&self) -> usize {
+        *self.unfinished.0.lock()
+    }
+}
+
+pub fn apart(kind: Kind, input: Buffer, output: Buffer) -> Op {
+    Op { input: Parts::Whole(input), output: Parts::Whole(output), ..Op::new(kind, DType::F32) }
+}
+
+pub fn in_place(kind: Kind, buffer: Buffer) -> Op {
+    apart(kind, buffer, buffer)
+}
+
+pub fn transfer(kind: Kind, buffer: Buffer, peer: Rank) -> Op {
+    Op { peer: Some(peer), ..in_place(kind, buffer) }
+}
+
+/// An all-reduce in place that asks for an algorithm.
+pub fn sum_by(algorithm: &str, buffer: Buffer) -> Op {
+    Op { algorithm: AlgorithmName::new(algorithm), ..in_place(Kind::AllReduce, buffer) }
+}

@@ -1,0 +1,184 @@
+//! One process's driver.
+
+use super::kernels;
+use super::memory::View;
+use super::world::{Command, Planted, StandIn};
+use crate::device::poll_for;
+use crate::sys::{Compiler, Cuda, Event, Function, GpuInfo, Grid, LoadedModule, Stream};
+use parking_lot::Mutex;
+use rsccl_core::{Error, Rank, Result};
+use std::any::Any;
+use std::ffi::CStr;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+
+pub struct Process {
+    pub gpu: &'static StandIn,
+    pub rank: Rank,
+    info: GpuInfo,
+    /// The entry of each function that was loaded.
+    functions: Mutex<Vec<&'static str>>,
+    /// What it last allocated for its peers to map.
+    shared: Mutex<Option<usize>>,
+}
+
+impl Process {
+    /// Processes with the same `uuid` share a GPU.
+    pub fn new(gpu: &'static StandIn, rank: Rank, uuid: u128, under_mps: bool) -> &'static Self {
+        let info = GpuInfo { name: "stand-in".into(), uuid, multiprocessors: 4, under_mps };
+        let (functions, shared) = Default::default();
+        Box::leak(Box::new(Self { gpu, rank, info, functions, shared }))
+    }
+
+    fn enqueue(&self, stream: Stream, command: Command) -> Result<()> {
+        self.gpu.paused().push(self.rank, stream, [command]);
+        Ok(())
+    }
+
+    /// As the driver does before it frees or unmaps.
+    fn wait_for_device(&self) {
+        poll_for(Duration::MAX, || self.gpu.world().is_idle(self.rank));
+    }
+
+    fn has(&self, fault: Planted) -> bool {
+        self.gpu.paused().planted == Some(fault)
+    }
+}
+
+impl Compiler for Process {
+    fn identity(&self) -> Result<String> {
+        Ok(String::new())
+    }
+
+    fn compile(&self, _: &str, source: &str, _: i32) -> Result<Vec<u8>> {
+        assert!(source.contains("kDType = DType::F32"), "the models take only float32");
+        Ok(source.into())
+    }
+}
+
+impl Cuda for Process {
+    fn enter(&self) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn leave(&self) {}
+
+    fn ignore_captures(&self) {}
+
+    fn capability(&self) -> i32 {
+        90
+    }
+
+    fn info(&self) -> Result<GpuInfo> {
+        Ok(self.info.clone())
+    }
+
+    fn create_stream(&self, _: bool) -> Result<Stream> {
+        Ok(Stream(1000 + self.gpu.paused().handle()))
+    }
+
+    fn create_event(&self, _: bool) -> Result<Event> {
+        let mut world = self.gpu.paused();
+        world.events_made += 1;
+        Ok(Event(world.handle()))
+    }
+
+    fn record(&self, event: Event, stream: Stream) -> Result<()> {
+        self.gpu.paused().record(self.rank, event, stream);
+        Ok(())
+    }
+
+    fn wait(&self, stream: Stream, event: Event) -> Result<()> {
+        let waits =
+            self.has(Planted::MissingWait) || self.gpu.paused().wait(self.rank, stream, event);
+        waits.then_some(()).ok_or_else(|| Error::system("waiting", "it crosses a capture's edge"))
+    }
+
+    fn is_reached(&self, event: Event) -> Result<bool> {
+        Ok(self.gpu.world().is_reached(event))
+    }
+
+    fn milliseconds_between(&self, _: Event, _: Event) -> Result<f32> {
+        unimplemented!("nothing here is timed")
+    }
+
+    fn capture(&self, stream: Stream) -> Result<Option<u64>> {
+        Ok(self.gpu.paused().capture_id(self.rank, stream))
+    }
+
+    fn tie_to_graph(&self, stream: Stream, token: Box<dyn Any + Send>) -> Result<()> {
+        self.gpu.paused().capture(self.rank, stream).expect("it is capturing").tokens.push(token);
+        Ok(())
+    }
+
+    fn shared_words(&self) -> Result<&'static [AtomicU32]> {
+        Ok(self.gpu.paused().memory.host_page())
+    }
+
+    fn write_word(&self, stream: Stream, addr: usize, value: u32) -> Result<()> {
+        let is_lost = value > kernels::ABORTED as u32 && self.has(Planted::LostAbort);
+        let write = move |view: &mut View| view.set_word(addr, value as i32);
+        if is_lost { Ok(()) } else { self.enqueue(stream, Command::once(write)) }
+    }
+
+    fn wait_for_word(&self, stream: Stream, addr: usize, least: i32) -> Result<()> {
+        self.enqueue(stream, Command::until(move |view| view.word(addr) >= least))
+    }
+
+    fn copy(&self, stream: Stream, from: usize, to: usize, bytes: usize) -> Result<()> {
+        self.enqueue(stream, Command::once(move |view| view.copy(from, to, bytes)))?;
+        self.enqueue(stream, Command::End("copy"))
+    }
+
+    fn load_module(&self, _: &[u8]) -> Result<LoadedModule> {
+        Ok(LoadedModule(0))
+    }
+
+    fn function(&self, _: LoadedModule, entry: &CStr) -> Result<Function> {
+        let mut functions = self.functions.lock();
+        functions.push(entry.to_str().unwrap().to_owned().leak());
+        Ok(Function(functions.len() - 1))
+    }
+
+    fn run(&self, stream: Stream, function: Function, _: Grid, argument: *const ()) -> Result<()> {
+        let (entry, hears_abort) =
+            (self.functions.lock()[function.0], !self.has(Planted::LostAbort));
+        // SAFETY: whoever launches a kernel passes the struct that its entry takes.
+        let mut commands = unsafe { kernels::model(entry, argument, hears_abort) };
+        commands.push(Command::End(entry));
+        self.gpu.paused().push_call(self.rank, stream, commands);
+        if self.rank == 0 && self.has(Planted::EarlyFree) {
+            self.shared.lock().iter().for_each(|addr| self.gpu.paused().memory.release(*addr));
+        }
+        Ok(())
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<usize> {
+        let addr = self.gpu.paused().memory.allocate(self.rank, bytes);
+        Ok(*self.shared.lock().insert(addr))
+    }
+
+    fn free(&self, addr: usize) -> Result<()> {
+        self.wait_for_device();
+        let memory = &mut self.gpu.paused().memory;
+        memory.release(addr);
+        memory.unmap(addr);
+        Ok(())
+    }
+
+    fn export(&self, addr: usize) -> Result<Vec<u8>> {
+        Ok(self.gpu.paused().memory.allocation_at(addr).to_le_bytes().into())
+    }
+
+    fn import(&self, handle: &[u8]) -> Result<usize> {
+        let offset = if self.has(Planted::WrongPeerOffset) { 16 } else { 0 };
+        let allocation = usize::from_le_bytes(handle.try_into().unwrap());
+        Ok(self.gpu.paused().memory.map(self.rank, allocation) + offset)
+    }
+
+    fn unmap(&self, addr: usize) -> Result<()> {
+        self.wait_for_device();
+        self.gpu.paused().memory.unmap(addr);
+        Ok(())
+    }
+}
