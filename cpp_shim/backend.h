@@ -105,7 +105,9 @@ class Backend final : public c10d::Backend {
 
  private:
   WorkPtr runNow(c10::ArrayRef<Operation> operations, const Manner& manner);
+  void add(Batch& batch, c10::ArrayRef<Operation> operations) const;
   WorkPtr submit(Batch& batch, const Manner& manner);
+  WorkPtr submitLogged(Batch& batch, Manner manner);
   WorkPtr submitProfiled(Batch& batch, const Manner& manner, at::StepCallbacks callbacks);
   WorkPtr launch(Batch& batch, const Manner& manner, std::unique_ptr<at::RecordFunction> range);
   void callHookAfter(Work& work);
@@ -115,6 +117,7 @@ class Backend final : public c10d::Backend {
   const std::string name_;
   const rust::Box<ffi::Group> group_;
   const c10::intrusive_ptr<rsccl::Options> options_;
+  const std::shared_ptr<FlightLog> flightLog_ = flightLogFor(*group_);
   std::atomic<bool> isTimed_ = false;
   // A bit for each device.
   std::atomic<uint64_t> published_ = 0;

@@ -8,6 +8,7 @@
 #include <optional>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
+#include "flight_recorder.h"
 #include "rsccl-bridge/src/ffi.rs.h"
 
 namespace rsccl {
@@ -59,6 +60,8 @@ class Batch final : public ffi::Scratch {
   // That of the tensors, if there are any.
   std::optional<c10::Device> device;
   mutable Holdings holdings;
+  // What torch's flight recorder has yet to see.
+  std::vector<LoggedOperation> logged;
 
  private:
   enum class Use { Read, Write, Both };

@@ -13,9 +13,7 @@ Backend::WorkPtr Backend::run(c10::ArrayRef<Operation> operations, const Manner&
   if (coalescingThreads_.load(std::memory_order_relaxed) > 0) {
     // Torch does not end the block if this throws, so the batch stays out until all went well.
     if (auto batch = takeCoalesced()) {
-      for (const auto& operation : operations) {
-        batch->add(operation);
-      }
+      add(*batch, operations);
       keepCoalesced(std::move(*batch));
       return nullptr;
     }
@@ -25,15 +23,25 @@ Backend::WorkPtr Backend::run(c10::ArrayRef<Operation> operations, const Manner&
 
 Backend::WorkPtr Backend::runNow(c10::ArrayRef<Operation> operations, const Manner& manner) {
   Batch batch;
+  add(batch, operations);
+  return submit(batch, manner);
+}
+
+void Backend::add(Batch& batch, c10::ArrayRef<Operation> operations) const {
   for (const auto& operation : operations) {
     batch.add(operation);
+    if (flightLog_) [[unlikely]] {
+      batch.logged.emplace_back(operation);
+    }
   }
-  return submit(batch, manner);
 }
 
 Backend::WorkPtr Backend::submit(Batch& batch, const Manner& manner) {
   if (batch.descriptors.empty()) {
     return c10::make_intrusive<Work>(nullptr, manner.type, at::kCPU, Holdings());
+  }
+  if (!batch.logged.empty()) [[unlikely]] {
+    return submitLogged(batch, manner);
   }
   if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) {
     return submitProfiled(batch, manner, std::move(*callbacks));

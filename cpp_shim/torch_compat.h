@@ -16,6 +16,12 @@
 #define RSCCL_HAS_COMM_REGISTRY
 #endif
 
+// From 2.15 on, torch attaches its flight recorder to a plugin's groups. 2.14 has the hook's
+// header, but attaches nothing.
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 15
+#define RSCCL_TORCH_RECORDS_PLUGINS
+#endif
+
 namespace rsccl {
 
 // Where torch's symmetric memory looks for the NCCL communicator of a group.
