@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from rsccl._trace.records import Group, Job, Operation
+from rsccl._trace.records import Group, Job, Member, Operation
 
 # No rank finishes these before all have begun.
 SYNCHRONIZING = {"all_reduce", "all_gather", "reduce_scatter", "barrier"}
 MOST_RUNS = 12
+# Ranks that arrive this close together came at the same time, as far as a scheduler can tell.
+JITTER_US = 1_000
+# The slowest rank has cost the others at least this much more than any other rank has.
+LEAST_LEAD_US = 10_000
 
 Parting = tuple[int, str]
 """When it happened, and a sentence."""
+Wait = tuple[int, Operation]
+"""A rank, and a call of its that never finished."""
 
 
 def parting(group: Group) -> Parting | None:
@@ -33,20 +40,23 @@ def slowest(job: Job) -> str | None:
                 known = sorted((time, rank) for time, rank in arrivals if time is not None)
                 if len(known) == len(calls):
                     (before, _), (last, rank) = known[-2:]
-                    delay_us[group.global_ranks[rank]] += last - before
+                    if last - before > JITTER_US:
+                        delay_us[group.global_ranks[rank]] += last - before
                     times_last[group.global_ranks[rank]] += 1
     if not times_last:
         return None
-    [(rank, delay)] = delay_us.most_common(1)
+    (rank, delay), (_, next_delay), *_ = [*delay_us.most_common(2), (0, 0), (0, 0)]
+    if delay - next_delay < LEAST_LEAD_US:
+        return "No rank is clearly slower than the others."
     return (
         f"The slowest is global rank {rank}: it came last to {times_last[rank]} of "
         f"{times_last.total()} collectives, and kept the others waiting for {delay / 1e6:.3f} s."
     )
 
 
-def failure(job: Job) -> str | None:
+def failure(groups: list[Group]) -> str | None:
     """The message that most ranks have."""
-    members = (member for group in job.groups for member in group.members.values())
+    members = (member for group in groups for member in group.members.values())
     messages = Counter(member.failure for member in members if member.failure)
     return max(messages, key=messages.__getitem__, default=None)
 
@@ -101,40 +111,83 @@ def _unlike_transfers(group: Group) -> Iterator[Parting]:
 
 
 def _first_wait(group: Group) -> Parting | None:
+    outdated = _outdated(group)
+    members = {rank: member for rank, member in group.members.items() if rank not in outdated}
     waits = [
         (rank, call)
-        for rank, member in group.members.items()
+        for rank, member in members.items()
         for call in member.operations
         if call.ended_us is None
     ]
     if not waits:
         return None
-    waiting = {rank for rank, _ in waits}
-    # A wait for a rank that is itself waiting is only a consequence.
-    rank, call = min(
-        waits, key=lambda wait: (_awaited(group, *wait) <= waiting, wait[1].began_us, wait[0])
-    )
-    alike = [r for r, other in waits if call.is_collective and str(other) == str(call)] or [rank]
-    awaited = _awaited(group, rank, call)
+    everyone = set(range(len(group.global_ranks)))
+    rank, call = _root_wait(waits, members, everyone)
+    alike = {r for r, other in waits if call.is_collective and str(other) == str(call)} or {rank}
+    if call.is_collective:
+        awaited = {r for r in everyone - {rank} if _begun(members, r, call.device) < call.number}
+    else:
+        awaited = everyone - {rank} if call.peer is None else {call.peer}
     causes = []
-    if behind := sorted(awaited & group.members.keys()):
-        last = group.members[behind[0]].operations[-1:]
+    if behind := sorted(awaited & members.keys()):
+        last = members[behind[0]].operations[-1:]
         whose = "its last operation" if len(behind) == 1 else f"rank {behind[0]}'s last operation"
         note = f"{whose} was {last[0]}" if last else "nothing was called there"
         causes.append(f"{_names(group, behind)} never answered it ({note})")
+    if old := sorted(awaited & outdated):
+        causes.append(f"{_names(group, old)} left only an older record")
     if silent := sorted(awaited - group.members.keys()):
         causes.append(f"{_names(group, silent)} left no record (dead, stopped, or on another host)")
     cause = " and ".join(causes) or "every rank had called it"
     return call.began_us, f"at {call}: {_names(group, sorted(alike))} waited, and {cause}"
 
 
-def _awaited(group: Group, rank: int, call: Operation) -> set[int]:
-    others = set(range(len(group.global_ranks))) - {rank}
-    if not call.is_collective:
-        return others if call.peer is None else {call.peer}
-    return others - {
-        r for r, member in group.members.items() if member.collectives[call.device] >= call.number
+def _outdated(group: Group) -> set[int]:
+    """The ranks whose record is from an earlier moment: another has finished a call that needed
+    more of them than they had recorded. This does not rely on the hosts' clocks."""
+    finished: Counter[str] = Counter()
+    sent: dict[tuple[int, int, str], int] = {}
+    received: dict[tuple[int, int, str], int] = {}
+    # Tags let a receive finish before an earlier one, so only those before a gap prove a send.
+    gaps = set()
+    for rank, member in group.members.items():
+        for call in member.operations:
+            if call.peer is not None and call.kind == "send":
+                sent[rank, call.peer, call.device] = call.number
+            elif call.peer is not None and call.kind == "recv":
+                pair = (call.peer, rank, call.device)
+                if call.ended_us is None:
+                    gaps.add(pair)
+                elif pair not in gaps:
+                    received[pair] = call.number
+            elif call.kind in SYNCHRONIZING and call.ended_us is not None:
+                finished[call.device] = max(finished[call.device], call.number)
+    return {pair[0] for pair, number in sent.items() if number < received.get(pair, 0)} | {
+        rank
+        for rank, member in group.members.items()
+        if any(member.collectives[device] < number for device, number in finished.items())
     }
+
+
+def _root_wait(waits: list[Wait], members: dict[int, Member], everyone: set[int]) -> Wait:
+    """The first wait for a rank that is not itself waiting. The others are only consequences."""
+    idle = everyone - {rank for rank, _ in waits}
+    begun_by_all = {
+        device: min((_begun(members, rank, device) for rank in idle), default=math.inf)
+        for device in {call.device for _, call in waits}
+    }
+
+    def is_consequence(call: Operation) -> bool:
+        if call.is_collective:
+            return call.number <= begun_by_all[call.device]
+        return not idle if call.peer is None else call.peer not in idle
+
+    return min(waits, key=lambda wait: (is_consequence(wait[1]), wait[1].began_us, wait[0]))
+
+
+def _begun(members: dict[int, Member], rank: int, device: str) -> int:
+    """How many collectives `rank` is known to have begun."""
+    return members[rank].collectives[device] if rank in members else 0
 
 
 def _names(group: Group, ranks: list[int]) -> str:

@@ -1,19 +1,10 @@
-"""Reads trace files, and joins those of one job. docs/formats.md gives the format."""
+"""What the ranks of a job recorded, and how their files are joined."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-FORMAT = "rsccl-trace"
-VERSION = 1
-
-
-class TraceError(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -42,49 +33,59 @@ class Member:
 
     id: str
     name: str
+    """As messages show it, with the group's description if it has one."""
     rank: int
-    global_ranks: list[int]
+    global_ranks: tuple[int, ...]
     failure: str | None
+    failed_us: int | None
     collectives: dict[str, int]
     operations: list[Operation]
+    """In the order in which they began."""
 
 
 @dataclass
 class Process:
+    path: Path
     host: str
     pid: int
     written_us: int
     members: list[Member]
 
+    @property
+    def global_rank(self) -> int:
+        """In its newest group, since a process that starts over may get another."""
+        return self.members[-1].global_ranks[self.members[-1].rank]
+
 
 @dataclass
 class Group:
     name: str
-    global_ranks: list[int]
+    global_ranks: tuple[int, ...]
     members: dict[int, Member] = field(default_factory=dict)
     """By rank in the group. Ranks that left no record are absent."""
+    is_survived: bool = False
+    """It failed, and one of its processes went on to finish a call in another group."""
 
 
 @dataclass
 class Job:
     processes: list[Process]
+    """In the order in which they wrote."""
     groups: list[Group]
 
     @property
     def size(self) -> int:
         return len({rank for group in self.groups for rank in group.global_ranks})
 
+    @property
+    def written_us(self) -> int:
+        return self.processes[-1].written_us
 
-def read_all(paths: list[Path]) -> list[Process]:
-    found = (sorted(path.glob("rsccl-*.json")) if path.is_dir() else [path] for path in paths)
-    files = dict.fromkeys(file.resolve() for files in found for file in files)
-    processes = [process for process in map(_read, files) if process.members]
-    if not processes:
-        raise TraceError(
-            f"no records in {', '.join(map(str, paths))}; ranks write them when a group fails, "
-            "or on rsccl.dump_trace()"
-        )
-    return processes
+
+def without_copies(processes: list[Process]) -> list[Process]:
+    """The last file of each process, where several folders have one."""
+    ordered = sorted(processes, key=lambda process: process.written_us)
+    return list({(p.host, p.pid, p.members[0].id, p.members[0].rank): p for p in ordered}.values())
 
 
 def latest_job(processes: list[Process]) -> Job:
@@ -101,44 +102,16 @@ def latest_job(processes: list[Process]) -> Job:
             found.update(fellows)
             unvisited.extend(fellows.values())
     ordered = sorted(found.values(), key=lambda process: process.written_us)
-    return Job(ordered, _groups(member for process in ordered for member in process.members))
+    return Job(ordered, _groups(ordered))
 
 
-def _groups(members: Iterable[Member]) -> list[Group]:
+def _groups(processes: Iterable[Process]) -> list[Group]:
     groups: dict[str, Group] = {}
-    for member in members:
-        group = groups.setdefault(member.id, Group(member.name, member.global_ranks))
-        group.members[member.rank] = member
+    for process in processes:
+        calls = (call for member in process.members for call in member.operations)
+        last_success = max((c.began_us for c in calls if c.ended_us is not None), default=0)
+        for member in process.members:
+            group = groups.setdefault(member.id, Group(member.name, member.global_ranks))
+            group.members[member.rank] = member
+            group.is_survived |= member.failed_us is not None and member.failed_us < last_success
     return list(groups.values())
-
-
-def _read(path: Path) -> Process:
-    try:
-        trace = json.loads(path.read_bytes())
-        if trace["format"] != FORMAT:
-            raise ValueError(f"its format is {trace['format']!r}")
-        if trace["version"] != VERSION:
-            raise TraceError(
-                f"{path} has version {trace['version']} of the format, and this rsccl reads "
-                f"version {VERSION}; read it with rsccl {trace.get('rsccl', 'that wrote it')}"
-            )
-        members = [_member(group) for group in trace["groups"]]
-        return Process(trace["host"], trace["pid"], trace["written_us"], members)
-    except (ValueError, LookupError, TypeError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise TraceError(f"{path} is not an rsccl trace: {cause}") from None
-
-
-def _member(group: dict[str, Any]) -> Member:
-    fields = Operation.__dataclass_fields__
-    if not 0 <= group["rank"] < len(group["global_ranks"]):
-        raise ValueError(f"group {group['name']} has no rank {group['rank']}")
-    return Member(
-        id=group["id"],
-        name=group["name"],
-        rank=group["rank"],
-        global_ranks=group["global_ranks"],
-        failure=group["failure"] and group["failure"]["message"],
-        collectives={device: group["collectives"][device] for device in ("cpu", "gpu")},
-        operations=[Operation(*(entry[key] for key in fields)) for entry in group["operations"]],
-    )
