@@ -4,6 +4,7 @@
 //! The protocol is in [`rsccl_core::watch`]. This crate gives it sockets, a clock and a thread.
 
 mod clock;
+mod comparison;
 mod connection;
 mod control_thread;
 mod failure;

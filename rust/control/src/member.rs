@@ -16,7 +16,7 @@ const LONGEST_DIAGNOSIS: Duration = Duration::from_secs(3);
 
 /// One rank's membership of a group.
 pub struct Member {
-    record: Arc<Record>,
+    pub(crate) record: Arc<Record>,
     /// Absent in a group of one, and after leaving.
     control: Mutex<Option<(Arc<ControlThread>, MemberId)>>,
     pid: u32,
@@ -79,7 +79,10 @@ impl Member {
     }
 
     /// Gives the monitor something to do, unless the group has failed or this rank has left it.
-    fn drive(&self, step: impl FnOnce(&mut HealthMonitor, &dyn Environment)) -> Result<()> {
+    pub(crate) fn drive(
+        &self,
+        step: impl FnOnce(&mut HealthMonitor, &dyn Environment),
+    ) -> Result<()> {
         if let Some(failure) = self.failure() {
             return Err(failure.clone());
         }
@@ -88,6 +91,10 @@ impl Member {
         let (control, member) = control.ok_or_else(left)?;
         control.drive(member, step);
         Ok(())
+    }
+
+    pub(crate) fn has_left(&self) -> bool {
+        self.control.lock().is_none()
     }
 
     fn is_inherited(&self) -> bool {

@@ -2,6 +2,7 @@
 //! process.
 
 use crate::clock;
+use crate::comparison::Verdicts;
 use crate::inbox::Inbox;
 use crate::per_process::PerProcess;
 use parking_lot::Mutex;
@@ -29,6 +30,7 @@ pub struct Record {
     pub naming: Arc<Naming>,
     pub journal: SharedJournal,
     pub inbox: Inbox,
+    pub verdicts: Verdicts,
     /// Finishes only by failing.
     pub end: Completion,
     pub failed_at: OnceLock<Timestamp>,
@@ -46,6 +48,7 @@ impl Record {
             id,
             journal: SharedJournal::new(Journal::new(naming.rank, naming.size())),
             inbox: Inbox::default(),
+            verdicts: Verdicts::default(),
             naming,
             end: Completion::default(),
             failed_at: OnceLock::new(),

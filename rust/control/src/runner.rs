@@ -69,6 +69,7 @@ impl Runner {
                 }
                 Action::Close(peer) => manager.release((*member, peer)),
                 Action::Deliver(from, blob) => record.inbox.put(from, blob),
+                Action::Compared(id) => record.verdicts.pass(id),
                 Action::Warn(text) => notices.push(Notice::Warning(text)),
                 Action::Explain(text) => *record.finding.lock() = Some((text, Instant::now())),
                 Action::Fail(error) => notices.push(Notice::Failure(record.clone(), error)),

@@ -7,7 +7,8 @@
 use super::{Naming, NumberedCall};
 use crate::{Error, ErrorKind, Rank, Signature};
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
 
 /// How far one end may run ahead before its oldest calls shrink to a digest. A difference among
 /// those is still found, but can no longer be shown.
@@ -25,6 +26,10 @@ pub enum Channel {
 }
 
 impl Channel {
+    fn is_point_to_point(self) -> bool {
+        matches!(self, Self::Sends | Self::Receives)
+    }
+
     fn mirror(self) -> Self {
         match self {
             Self::Collectives => Self::Collectives,
@@ -104,8 +109,6 @@ impl CallLog {
 #[derive(Default)]
 struct Comparison {
     unsent: CallLog,
-    /// Whether the peer lacks something, if only the digest.
-    owed: bool,
     mine: CallLog,
     theirs: CallLog,
 }
@@ -119,7 +122,6 @@ impl Comparison {
     fn push(&mut self, channel: Channel, call: NumberedCall) {
         self.unsent.push(channel, call);
         self.mine.push(channel, call);
-        self.owed = true;
     }
 
     fn advance(&mut self, channel: Channel) -> Option<Difference> {
@@ -151,6 +153,11 @@ pub(super) struct Audit {
     rank: Rank,
     ring: Vec<Rank>,
     comparisons: BTreeMap<(Rank, Channel), Comparison>,
+    /// The comparisons with calls to send, and those with calls that are new since the last look.
+    owed: BTreeSet<(Rank, Channel)>,
+    changed: BTreeSet<(Rank, Channel)>,
+    /// Those in which a call of this rank has not met its match.
+    unmatched: BTreeSet<(Rank, Channel)>,
     pub summary: Summary,
 }
 
@@ -158,7 +165,8 @@ impl Audit {
     pub fn new(rank: Rank, size: usize) -> Self {
         let mut ring = vec![(rank + 1) % size, (rank + size - 1) % size];
         ring.dedup();
-        Self { rank, ring, comparisons: BTreeMap::new(), summary: Summary::default() }
+        let (comparisons, owed, changed, unmatched, summary) = Default::default();
+        Self { rank, ring, comparisons, owed, changed, unmatched, summary }
     }
 
     pub fn channels(&self) -> usize {
@@ -177,6 +185,9 @@ impl Audit {
             };
             for &peer in peers {
                 self.comparisons.entry((peer, channel)).or_default().push(channel, call);
+                for set in [&mut self.owed, &mut self.changed, &mut self.unmatched] {
+                    set.insert((peer, channel));
+                }
             }
         }
     }
@@ -185,24 +196,38 @@ impl Audit {
     pub fn receive(&mut self, peer: Rank, channel: Channel, log: CallLog) {
         let comparison = self.comparisons.entry((peer, channel.mirror())).or_default();
         comparison.theirs.append(channel, log);
+        self.changed.insert((peer, channel.mirror()));
     }
 
-    /// What was sent to `peer` may not have arrived.
-    pub fn resend(&mut self, peer: Rank) {
-        let channels = (peer, Channel::Collectives)..=(peer, Channel::PartsIn);
-        self.comparisons.range_mut(channels).for_each(|(_, comparison)| comparison.owed = true);
+    /// Whether this rank's first `count` collectives, and their parts, have met their matches at
+    /// every peer that is not `excused`. Ask after [`Audit::compare`] has found nothing.
+    pub fn has_compared(&self, count: u64, excused: impl Fn(Rank) -> bool) -> bool {
+        let is_beyond = |key| {
+            let Comparison { mine, theirs, .. } = &self.comparisons[key];
+            mine.folded <= theirs.folded && mine.calls.front().is_none_or(|it| it.number > count)
+        };
+        let mut open = self.unmatched.iter().filter(|(_, channel)| !channel.is_point_to_point());
+        count == 0 || self.summary.count >= count && open.all(|it| is_beyond(it) || excused(it.0))
+    }
+
+    /// Those of `peers` for which a send or a receive has not met its match.
+    pub fn unmatched_transfers(&self, peers: RangeInclusive<Rank>) -> impl Iterator<Item = Rank> {
+        let keys = (*peers.start(), Channel::Sends)..=(*peers.end(), Channel::Receives);
+        let open = self.unmatched.range(keys).filter(|(_, channel)| channel.is_point_to_point());
+        open.map(|(peer, _)| *peer)
     }
 
     /// What to send now, to the peers that are `ready` for it.
     pub fn outgoing(&mut self, ready: impl Fn(Rank) -> bool) -> Vec<(Rank, Channel, CallLog)> {
         let mut outgoing = Vec::new();
-        for (&(peer, channel), comparison) in &mut self.comparisons {
-            if comparison.owed && (peer == self.rank || ready(peer)) {
-                comparison.owed = false;
+        self.owed.retain(|&(peer, channel)| {
+            let is_ready = peer == self.rank || ready(peer);
+            if is_ready && let Some(comparison) = self.comparisons.get_mut(&(peer, channel)) {
                 outgoing.push((peer, channel, comparison.unsent.clone()));
                 while comparison.unsent.pop(channel).is_some() {}
             }
-        }
+            !is_ready
+        });
         let rank = self.rank;
         for (_, channel, log) in outgoing.extract_if(.., |(peer, ..)| *peer == rank) {
             self.receive(rank, channel, log);
@@ -211,10 +236,14 @@ impl Audit {
     }
 
     pub fn compare(&mut self, naming: &Naming) -> Option<Error> {
-        let differences =
-            self.comparisons.iter_mut().filter_map(|(&(peer, channel), comparison)| {
-                comparison.advance(channel).map(|difference| (channel, peer, difference))
-            });
+        let differences = std::mem::take(&mut self.changed).into_iter().filter_map(|key| {
+            let ((peer, channel), comparison) = (key, self.comparisons.get_mut(&key)?);
+            let difference = comparison.advance(channel);
+            if comparison.mine.calls.is_empty() {
+                self.unmatched.remove(&key);
+            }
+            Some((channel, peer, difference?))
+        });
         // Parts of unlike collectives are bound to differ, and that would say less.
         let (channel, peer, difference) = differences.min_by_key(|(channel, ..)| *channel)?;
         let message = match difference {

@@ -23,6 +23,10 @@ impl Departures {
         self.known.get(&rank).map(|(departure, _)| departure)
     }
 
+    pub fn heard_at(&self, rank: Rank) -> Option<Duration> {
+        self.known.get(&rank).map(|(_, heard)| *heard)
+    }
+
     pub fn len(&self) -> usize {
         self.known.len()
     }

@@ -151,6 +151,16 @@ impl Journal {
         self.history.push_back((entry, ended));
     }
 
+    /// Makes a collective that ended lately unfinished again.
+    pub fn reopen(&mut self, device: DeviceKind, number: u64) -> Option<(Ticket, Signature)> {
+        let is_it =
+            |it: NumberedCall| it.is_collective() && (it.device, it.number) == (device, number);
+        let place = self.history.iter().rposition(|(entry, _)| is_it(entry.call))?;
+        let (entry, _) = self.history.remove(place)?;
+        let ticket = Ticket { slot: self.pending.insert(entry) as u32, began: entry.began as u32 };
+        Some((ticket, entry.call.signature))
+    }
+
     /// Trades the checks queued since the last time for the emptied `spare`, so that a steady
     /// stream of calls allocates nothing.
     pub fn swap_checks(&mut self, spare: &mut Vec<Check>) {

@@ -38,6 +38,18 @@ pub enum Message {
     /// With its origin, and its number there.
     Broadcast(Rank, u64, Blob),
     Calls(Channel, CallLog),
+    /// Asks for the calls not yet sent. The answer comes behind them, with the same number.
+    ShowCalls(u64),
+    CallsShown(u64),
+    /// Asks to be told once the `2^range` ranks from the receiver on have compared that many.
+    Vouch {
+        range: u32,
+        collectives: u64,
+    },
+    Vouched {
+        range: u32,
+        collectives: u64,
+    },
     Inquire(Round),
     Answer(Round, Rank, Box<Status>),
     Silent(Round, Vec<(Rank, Silence, Option<NumberedCall>)>),
@@ -139,6 +151,8 @@ pub enum Action {
     Close(Rank),
     /// A blob has come from that rank.
     Deliver(Rank, Blob),
+    /// The comparison of that number has found no difference.
+    Compared(u64),
     Warn(String),
     /// Why the group is waiting, for other groups that wait on this one.
     Explain(String),

@@ -2,6 +2,7 @@
 //!
 //! [`Rendezvous`] and then [`HealthMonitor`] take messages and the time, and give back [`Action`]s.
 
+mod agreement;
 mod audit;
 mod blame;
 mod call;
@@ -18,6 +19,7 @@ mod router;
 #[cfg(test)]
 mod tests;
 
+pub use agreement::{Peers, Scope};
 pub use audit::Check;
 pub use blame::STUCK_AFTER;
 pub use call::NumberedCall;

@@ -26,6 +26,10 @@ impl Overlay {
         self.links.keys().copied()
     }
 
+    pub fn is_linked(&self, peer: Rank) -> bool {
+        self.links.contains_key(&peer)
+    }
+
     pub fn is_gone(&self, rank: Rank) -> bool {
         self.gone.contains(&rank)
     }
@@ -47,12 +51,14 @@ impl Overlay {
 
     /// A link that leads nearer to `target`. `detour` counts from the best of them.
     pub fn next_hop(&self, target: Rank, detour: usize) -> Option<Rank> {
+        if self.is_linked(target) {
+            return Some(target);
+        }
         let distance = |rank: Rank| rank.abs_diff(target).min(self.size - rank.abs_diff(target));
         let is_nearer = |&peer: &Rank| distance(peer) < distance(self.rank) && !self.is_gone(peer);
         let mut nearer: Vec<_> = self.links().filter(is_nearer).collect();
         nearer.sort_by_key(|&peer| distance(peer));
-        let best = *nearer.first()?;
-        Some(if best == target { best } else { nearer[detour % nearer.len()] })
+        Some(nearer[detour.checked_rem(nearer.len())?])
     }
 
     /// Returns whether the link is new.

@@ -5,8 +5,8 @@
 //! ends number and acknowledge what they exchange, and a message that is sent again goes another
 //! way.
 
-use super::Message;
 use super::overlay::Overlay;
+use super::{Environment, Message};
 use crate::Rank;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -55,19 +55,28 @@ impl Router {
     }
 
     /// Messages to one rank arrive once and in order, unless it has gone.
-    pub fn send(&mut self, to: Rank, message: Message, overlay: &mut Overlay, now: Duration) {
+    pub fn send(
+        &mut self,
+        to: Rank,
+        message: Message,
+        overlay: &mut Overlay,
+        local: &dyn Environment,
+    ) {
         if overlay.is_gone(to) {
             return;
         }
         let counts = self.counts.entry(to).or_default();
         let number = counts.sent;
         counts.sent += 1;
-        let fresh =
-            || Pending { messages: VecDeque::new(), attempt: 0, resend_at: now + RESEND_AFTER };
+        let fresh = || Pending {
+            messages: VecDeque::new(),
+            attempt: 0,
+            resend_at: local.time() + RESEND_AFTER,
+        };
         let pending = self.pending.entry(to).or_insert_with(fresh);
         pending.messages.push_back((number, message.clone()));
         let (from, attempt) = (self.rank, pending.attempt);
-        forward(Packet { from, to, attempt, number, message: Some(message) }, overlay);
+        forward(Packet { from, to, attempt, number, message: Some(message) }, overlay, local);
     }
 
     /// Gives back a message that is for this rank, with its sender.
@@ -75,32 +84,49 @@ impl Router {
         &mut self,
         packet: Packet,
         overlay: &mut Overlay,
-        now: Duration,
+        local: &dyn Environment,
     ) -> Option<(Rank, Message)> {
         if packet.to != self.rank {
-            forward(packet, overlay);
+            forward(packet, overlay, local);
             return None;
         }
         let Packet { from, to, attempt, number, message } = packet;
         let Some(message) = message else {
-            self.acknowledge(from, number, now);
+            self.acknowledge(from, number, local.time());
             return None;
         };
         let counts = self.counts.entry(from).or_default();
         let is_next = number == counts.received;
         counts.received += u64::from(is_next);
         let number = counts.received;
-        forward(Packet { from: to, to: from, attempt, number, message: None }, overlay);
+        forward(Packet { from: to, to: from, attempt, number, message: None }, overlay, local);
         is_next.then_some((from, message))
     }
 
-    pub fn tick(&mut self, overlay: &mut Overlay, now: Duration) {
+    pub fn tick(&mut self, overlay: &mut Overlay, local: &dyn Environment) {
         self.pending.retain(|&peer, _| !overlay.is_gone(peer));
-        for (&to, pending) in self.pending.iter_mut().filter(|(_, it)| it.resend_at <= now) {
-            pending.attempt += 1;
-            pending.resend_at = now + RESEND_AFTER * (1 << pending.attempt.min(MOST_DOUBLINGS));
-            pending.packets(self.rank, to).for_each(|packet| forward(packet, overlay));
+        let overdue = self.pending.iter().filter(|(_, it)| it.resend_at <= local.time());
+        for peer in overdue.map(|(peer, _)| *peer).collect::<Vec<_>>() {
+            self.resend(peer, overlay, local);
         }
+    }
+
+    pub fn resend(&mut self, to: Rank, overlay: &mut Overlay, local: &dyn Environment) {
+        let Some(pending) = self.pending.get_mut(&to) else { return };
+        pending.attempt += 1;
+        pending.resend_at =
+            local.time() + RESEND_AFTER * (1 << pending.attempt.min(MOST_DOUBLINGS));
+        pending.packets(self.rank, to).for_each(|packet| forward(packet, overlay, local));
+    }
+
+    /// How many messages `peer` has yet to acknowledge.
+    pub fn backlog(&self, peer: Rank) -> usize {
+        self.pending.get(&peer).map_or(0, |it| it.messages.len())
+    }
+
+    /// The peers with a backlog.
+    pub fn unacknowledged(&self) -> impl Iterator<Item = Rank> {
+        self.pending.keys().copied()
     }
 
     /// The number of a new broadcast of this rank's.
@@ -135,8 +161,10 @@ impl Pending {
     }
 }
 
-fn forward(packet: Packet, overlay: &mut Overlay) {
-    if let Some(hop) = overlay.next_hop(packet.to, packet.attempt as usize) {
+fn forward(packet: Packet, overlay: &mut Overlay, local: &dyn Environment) {
+    // Copies must not pile up in front of a rank that is stopped.
+    let has_room = |&hop: &Rank| packet.attempt == 0 || !local.is_congested(hop);
+    if let Some(hop) = overlay.next_hop(packet.to, packet.attempt as usize).filter(has_room) {
         overlay.send(hop, Message::Routed(Box::new(packet)));
     }
 }

@@ -7,7 +7,7 @@ use crate::watch::{Action, Blob, Message};
 impl HealthMonitor {
     /// An [`Action::Deliver`] follows on rank `to`, which is not this one.
     pub fn send_blob(&mut self, to: Rank, blob: Blob, local: &dyn Environment) {
-        self.router.send(to, Message::Blob(blob), &mut self.overlay, local.time());
+        self.tell(to, Message::Blob(blob), local);
     }
 
     /// An [`Action::Deliver`] follows on every other rank.

@@ -2,8 +2,10 @@
 
 mod asking;
 mod blobs;
+mod comparing;
 mod presence;
 
+use super::agreement::Agreement;
 use super::audit::Audit;
 use super::blame::Question;
 use super::departures::Departures;
@@ -36,6 +38,7 @@ pub struct HealthMonitor {
     untold: Vec<Departure>,
     told_this_tick: bool,
     audit: Audit,
+    agreement: Agreement,
     checks: Vec<Check>,
     audited_at: Duration,
     published: Option<NumberedCall>,
@@ -62,6 +65,7 @@ impl HealthMonitor {
             untold: Vec::new(),
             told_this_tick: false,
             audit: Audit::new(naming.rank, naming.size()),
+            agreement: Agreement::new(naming.rank, naming.size()),
             checks: Vec::new(),
             audited_at: Duration::ZERO,
             published: None,
@@ -105,12 +109,16 @@ impl HealthMonitor {
             Message::Failed(error) => self.fail(error),
             Message::Progress(call) => drop(self.neighbours_last.insert(from, call)),
             Message::Routed(packet) => {
-                let arrived = self.router.receive(*packet, &mut self.overlay, local.time());
+                let arrived = self.router.receive(*packet, &mut self.overlay, local);
                 arrived.into_iter().for_each(|(sender, it)| self.handle(sender, it, local));
             }
             Message::Blob(blob) => self.overlay.actions.push(Action::Deliver(from, blob)),
             Message::Broadcast(origin, number, blob) => self.hear_broadcast(origin, number, blob),
-            Message::Calls(channel, log) => self.audit.receive(from, channel, log),
+            Message::Calls(..)
+            | Message::ShowCalls(_)
+            | Message::CallsShown(_)
+            | Message::Vouch { .. }
+            | Message::Vouched { .. } => self.hear_of_calls(from, message, local),
             Message::Inquire(round) if Some(round) > self.latest_round => {
                 self.join_inquiry(round, Role::Relay { toward_origin: from }, local);
                 self.inquiry.iter_mut().for_each(|inquiry| inquiry.heard(from));
@@ -130,7 +138,6 @@ impl HealthMonitor {
         let was_heard = self.overlay.close(peer);
         let mut delay = Duration::ZERO;
         if let Loss::Broken(_) = loss {
-            self.audit.resend(peer);
             delay = REDIAL_DELAY;
         } else {
             self.overlay.mark_gone(peer);
@@ -186,21 +193,19 @@ impl HealthMonitor {
         }
         self.told_this_tick = false;
         self.tell_departures();
-        local.journal().lock().swap_checks(&mut self.checks);
         if self.failure.is_some() {
-            return;
+            return local.journal().lock().swap_checks(&mut self.checks);
         }
-        self.router.tick(&mut self.overlay, time);
+        self.router.tick(&mut self.overlay, local);
         let activity = activity(local);
-        // Thousands of peers each get fewer and larger messages.
-        let period = TICK * (self.audit.channels() as u32 / 128).min(10);
         let fault = self
-            .run_audit(time >= self.audited_at + period, time.saturating_sub(4 * TICK), local)
+            .audit_on_tick(local)
             .or_else(|| self.death(local))
             .or_else(|| self.blocked_by_departure(&activity, local));
         if let Some(error) = fault {
             return self.fail(error);
         }
+        self.answer_waiters(local);
         self.report_progress(&activity, local);
         self.run_inquiry(local);
         self.warn(&activity, local);
@@ -208,9 +213,8 @@ impl HealthMonitor {
 
     /// The last call. It may still find a mismatch.
     pub fn leave(&mut self, local: &dyn Environment) {
-        local.journal().lock().swap_checks(&mut self.checks);
         if self.failure.is_none()
-            && let Some(error) = self.run_audit(true, local.time(), local)
+            && let Some(error) = self.audit_on_leaving(local)
         {
             self.fail(error);
         }
@@ -231,34 +235,9 @@ impl HealthMonitor {
         self.overlay.flood(&Message::Departure(departure));
     }
 
-    /// Departures count once heard of by `settled`: their neighbours can give a better account.
-    fn run_audit(
-        &mut self,
-        send: bool,
-        settled: Duration,
-        local: &dyn Environment,
-    ) -> Option<Error> {
-        self.audit.record(&self.checks);
-        if send {
-            self.audited_at = local.time();
-            let ready = |peer| !self.overlay.is_gone(peer) && !local.is_congested(peer);
-            for (peer, channel, log) in self.audit.outgoing(ready) {
-                self.open(peer, false);
-                self.overlay.send(peer, Message::Calls(channel, log));
-            }
-        }
-        self.audit.compare(&self.naming).or_else(|| {
-            let other = self.departures.disagreeing(self.audit.summary, settled)?;
-            let message = format!(
-                "ranks disagree: one of the first {1} GPU collectives of {0} is unlike that of {2}, \
-                 which {3}",
-                self.naming.one(self.naming.rank),
-                other.summary.count,
-                self.naming.one(other.rank),
-                other.describe(&self.naming),
-            );
-            Some(self.naming.error(ErrorKind::Mismatch, message))
-        })
+    /// Sends to any rank, over the links that there are.
+    fn tell(&mut self, to: Rank, message: Message, local: &dyn Environment) {
+        self.router.send(to, message, &mut self.overlay, local);
     }
 
     pub fn fail(&mut self, error: Error) {

@@ -38,6 +38,7 @@ impl HealthMonitor {
             }
         }
         self.tell_departures();
+        self.answer_waiters(local);
     }
 
     /// A lone departure spreads at once, and a crowd's in batches.

@@ -1,5 +1,6 @@
 //! The protocol on a virtual clock and a virtual network.
 
+mod agreement;
 mod blobs;
 mod faults;
 mod mismatches;

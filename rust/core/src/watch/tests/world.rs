@@ -22,6 +22,7 @@ pub struct Node {
     pub failure: Option<Error>,
     pub warnings: Vec<String>,
     pub blobs: Vec<(Rank, Blob)>,
+    pub compared: usize,
     pub sent: usize,
 }
 
@@ -96,6 +97,7 @@ impl World {
             failure: None,
             warnings: Vec::new(),
             blobs: Vec::new(),
+            compared: 0,
             sent: 0,
         };
         let (nodes, states) = ((0..size).map(node).collect(), vec![State::Running; size]);
@@ -191,7 +193,7 @@ impl World {
     }
 
     pub fn drive(&mut self, rank: Rank, step: impl FnOnce(&mut HealthMonitor, &dyn Environment)) {
-        let Node { monitor, journal, elsewhere, failure, warnings, blobs, sent } =
+        let Node { monitor, journal, elsewhere, failure, warnings, blobs, compared, sent } =
             &mut self.nodes[rank];
         step(monitor, &View { time: self.time, journal, elsewhere, states: &self.states });
         for action in monitor.actions() {
@@ -202,6 +204,7 @@ impl World {
                 }
                 Action::Fail(error) => assert_eq!(failure.replace(error), None),
                 Action::Deliver(from, blob) => blobs.push((from, blob)),
+                Action::Compared(_) => *compared += 1,
                 Action::Warn(text) => warnings.push(text),
                 Action::Close(_) | Action::Explain(_) => {}
             }
