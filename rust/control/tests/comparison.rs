@@ -5,6 +5,7 @@ use fixture::{LONG, all_reduce, group};
 use rsccl_control::Member;
 use rsccl_core::watch::{Peers, Scope};
 use rsccl_core::{DeviceKind, ErrorKind, Kind, Op, ReduceOp, Result, Signature};
+use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
@@ -21,11 +22,12 @@ fn blocking(member: &Member, op: &Op, limit: Duration) -> Result<()> {
 #[test]
 fn the_call_that_differs_raises_on_every_rank() {
     for size in [2, 7] {
-        let members = group(size);
+        let (members, sound) = (group(size), &Barrier::new(size));
         thread::scope(|scope| {
             for (rank, member) in members.iter().enumerate() {
                 scope.spawn(move || {
                     (0..20).for_each(|_| blocking(member, &all_reduce(4), LONG).unwrap());
+                    sound.wait();
                     let reduce = if rank == 1 { ReduceOp::Max } else { ReduceOp::Sum };
                     let error =
                         blocking(member, &Op { reduce, ..all_reduce(4) }, LONG).unwrap_err();

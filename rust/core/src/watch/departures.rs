@@ -16,6 +16,8 @@ const PEER_UNFINISHED: Duration = Duration::from_secs(1);
 pub(super) struct Departures {
     /// With the time of hearing.
     known: BTreeMap<Rank, (Departure, Duration)>,
+    /// Ranks found gone without a notice, which is lost if all its neighbours left along with it.
+    absent: BTreeMap<Rank, Duration>,
 }
 
 impl Departures {
@@ -23,8 +25,18 @@ impl Departures {
         self.known.get(&rank).map(|(departure, _)| departure)
     }
 
+    /// When this rank first heard that `rank` had gone, with a notice or without.
     pub fn heard_at(&self, rank: Rank) -> Option<Duration> {
-        self.known.get(&rank).map(|(_, heard)| *heard)
+        self.absent.get(&rank).or_else(|| Some(&self.known.get(&rank)?.1)).copied()
+    }
+
+    pub fn absent(&self) -> impl Iterator<Item = Rank> {
+        self.absent.keys().copied().filter(|rank| !self.known.contains_key(rank))
+    }
+
+    /// Returns whether it is news.
+    pub fn insert_absent(&mut self, rank: Rank, now: Duration) -> bool {
+        self.heard_at(rank).is_none() && self.absent.insert(rank, now).is_none()
     }
 
     pub fn len(&self) -> usize {

@@ -30,6 +30,8 @@ pub enum Message {
     /// The last message on a link.
     Departure(Departure),
     Departed(Vec<Departure>),
+    /// Ranks that were found gone, though no departure of theirs has been heard of.
+    Absent(Vec<Rank>),
     /// The sender's latest call, kept in case it can never answer again.
     Progress(NumberedCall),
     /// On its way between two ranks that need not have a link.

@@ -75,12 +75,14 @@ impl HealthMonitor {
             return self.fail(error);
         }
         let (departures, time) = (&self.departures, local.time());
-        if departures.disagreeing(self.audit.summary, time).is_some() {
+        // Either is about to fail the group.
+        if !self.lost_peers.is_empty() || departures.disagreeing(self.audit.summary, time).is_some()
+        {
             return;
         }
         let steps = self.agreement.advance(&Facts {
             audit: &self.audit,
-            has_left: &|rank| departures.get(rank).is_some(),
+            has_left: &|rank| departures.heard_at(rank).is_some(),
             is_excused: &|rank| departures.heard_at(rank).is_some_and(|it| it + LAST_CALLS <= time),
         });
         steps.messages.into_iter().for_each(|(to, message)| self.tell(to, message, local));

@@ -36,6 +36,7 @@ pub struct HealthMonitor {
     lost_peers: Vec<(Rank, Loss, Duration)>,
     departures: Departures,
     untold: Vec<Departure>,
+    untold_absent: Vec<Rank>,
     told_this_tick: bool,
     audit: Audit,
     agreement: Agreement,
@@ -63,6 +64,7 @@ impl HealthMonitor {
             lost_peers: Vec::new(),
             departures: Departures::default(),
             untold: Vec::new(),
+            untold_absent: Vec::new(),
             told_this_tick: false,
             audit: Audit::new(naming.rank, naming.size()),
             agreement: Agreement::new(naming.rank, naming.size()),
@@ -107,6 +109,7 @@ impl HealthMonitor {
             Message::Departed(notices) => self.note_departures(notices, local),
             _ if self.failure.is_some() => {}
             Message::Failed(error) => self.fail(error),
+            Message::Absent(ranks) => self.note_absent(&ranks, local),
             Message::Progress(call) => drop(self.neighbours_last.insert(from, call)),
             Message::Routed(packet) => {
                 let arrived = self.router.receive(*packet, &mut self.overlay, local);
@@ -141,6 +144,9 @@ impl HealthMonitor {
             delay = REDIAL_DELAY;
         } else {
             self.overlay.mark_gone(peer);
+        }
+        if loss == Loss::Absent {
+            self.note_absent(&[peer], local);
         }
         if was_heard && loss != Loss::Absent && self.departures.get(peer).is_none() {
             self.note_lost_peer(peer, loss, local);
@@ -196,6 +202,7 @@ impl HealthMonitor {
         if self.failure.is_some() {
             return local.journal().lock().swap_checks(&mut self.checks);
         }
+        self.tell_absences();
         self.router.tick(&mut self.overlay, local);
         let activity = activity(local);
         let fault = self

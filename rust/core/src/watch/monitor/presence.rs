@@ -22,6 +22,10 @@ impl HealthMonitor {
         if !departed.is_empty() {
             self.overlay.send(peer, Message::Departed(departed));
         }
+        let absent: Vec<_> = self.departures.absent().collect();
+        if !absent.is_empty() {
+            self.overlay.send(peer, Message::Absent(absent));
+        }
     }
 
     pub(super) fn repair(&mut self) {
@@ -39,6 +43,23 @@ impl HealthMonitor {
         }
         self.tell_departures();
         self.answer_waiters(local);
+    }
+
+    pub(super) fn note_absent(&mut self, ranks: &[Rank], local: &dyn Environment) {
+        for &rank in ranks {
+            if self.departures.insert_absent(rank, local.time()) {
+                self.overlay.mark_gone(rank);
+                self.untold_absent.push(rank);
+            }
+        }
+    }
+
+    pub(super) fn tell_absences(&mut self) {
+        let mut ranks = std::mem::take(&mut self.untold_absent);
+        ranks.retain(|&rank| self.departures.get(rank).is_none());
+        if !ranks.is_empty() {
+            self.overlay.flood(&Message::Absent(ranks));
+        }
     }
 
     /// A lone departure spreads at once, and a crowd's in batches.

@@ -62,12 +62,12 @@ fn a_wait_needs_every_rank_to_make_its_call_but_no_later_one() {
 
 #[test]
 fn a_wait_ends_though_other_ranks_leave_meanwhile() {
-    for leavers in [vec![1], vec![1, 2, 4, 8], (1..12).collect()] {
-        let mut world = World::new(12);
-        (0..12).for_each(|rank| world.call(rank, Gpu, &op(AllReduce, 4)));
+    for leavers in [vec![1], vec![1, 2, 4, 8], (1..60).collect(), (3..58).collect()] {
+        let mut world = World::new(60);
+        (0..60).for_each(|rank| world.call(rank, Gpu, &op(AllReduce, 4)));
         wait(&mut world, 0, collectives(1));
         leavers.into_iter().for_each(|rank| world.leave(rank));
-        world.pass(700);
+        world.pass(1500);
         assert_eq!(released(&world), [0]);
         world.expect_calm();
     }
