@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+
+SOURCE = Path(__file__).resolve().parents[1] / "cpp_shim"
 
 
 def add_to_package(site: Path, torches: Sequence[Path], cache: Path) -> None:
@@ -23,5 +26,7 @@ def add_to_wheel(wheel: Path, torches: Sequence[Path], cache: Path) -> None:
     with tempfile.TemporaryDirectory() as work:
         subprocess.run([*tool, "unpack", "--dest", work, str(wheel)], check=True)
         (site,) = Path(work).iterdir()
+        # In a checkout this is a symbolic link, which maturin leaves out.
+        shutil.copytree(SOURCE, site / "rsccl/_shim/source")
         add_to_package(site, torches, cache)
         subprocess.run([*tool, "pack", "--dest-dir", str(wheel.parent), str(site)], check=True)
