@@ -134,8 +134,10 @@ impl Job {
 
     /// Runs the GPU, and says what went wrong on it.
     pub fn finish(&self) -> Result<(), String> {
-        let world = self.gpu.world();
+        let mut world = self.gpu.world();
         let stuck = (0..self.ranks.len()).find(|rank| !world.is_idle(*rank));
+        // Or else freeing its memory would wait for ever.
+        stuck.inspect(|_| world.drop_work());
         let stuck = stuck.map(|rank| format!("rank {rank} is stuck"));
         world.memory.faults.first().cloned().or(stuck).map_or(Ok(()), Err)
     }

@@ -111,6 +111,7 @@ fn a_replay_that_waits_for_a_peer_times_out_on_every_link() {
         drop(me.gpu.world());
         assert_eq!(me.transport.check(start), None);
         assert!(me.transport.check(start + TIMEOUT).is_some(), "{layout:?}");
+        me.gpu.paused().drop_work();
     }
 }
 

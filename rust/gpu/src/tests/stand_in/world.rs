@@ -195,6 +195,10 @@ impl World {
         self.streams.iter().all(|((of, _), queue)| *of != process || queue.is_empty())
     }
 
+    pub fn drop_work(&mut self) {
+        self.streams.clear();
+    }
+
     /// Tries the first command of a stream, and says whether that changed anything.
     fn step(&mut self, process: Rank, queue: &mut VecDeque<Command>) -> bool {
         let mut view = View { memory: &mut self.memory, process, has_progressed: false };
