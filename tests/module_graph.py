@@ -92,7 +92,8 @@ class _Crate:
                 if not is_public or name in self.words[scope]:
                     self.paths.append((scope, path))
         for scope in list(self.globs):
-            self.paths += [(scope, [word]) for word in self.words[scope]]
+            # `pub(crate)` names no module.
+            self.paths += [(scope, [word]) for word in self.words[scope] - {"crate", "super"}]
 
     def file_of(self, module):
         return module if module in self.files else self.file_of(module[:-1])
