@@ -2,8 +2,12 @@
 //!
 //! Enumerations are integer newtypes, because NCCL adds values between releases.
 
+mod config;
+
+pub use config::Config;
+
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
@@ -55,56 +59,6 @@ pub const WINDOW_SYMMETRIC: c_int = 1;
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
-
-/// `ncclConfig_t` as of NCCL 2.28. Other releases read it by its size and version.
-#[repr(C)]
-pub struct Config {
-    size: usize,
-    magic: c_uint,
-    version: c_uint,
-    pub blocking: c_int,
-    pub cga_cluster_size: c_int,
-    pub min_ctas: c_int,
-    pub max_ctas: c_int,
-    pub net_name: *const c_char,
-    pub split_share: c_int,
-    pub traffic_class: c_int,
-    pub comm_name: *const c_char,
-    pub collnet_enable: c_int,
-    pub cta_policy: c_int,
-    pub shrink_share: c_int,
-    pub nvls_ctas: c_int,
-    pub channels_per_net_peer: c_int,
-    pub nvlink_centric_sched: c_int,
-}
-
-impl Config {
-    pub const UNSET: c_int = c_int::MIN;
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            size: size_of::<Self>(),
-            magic: 0xcafe_beef,
-            version: 22800,
-            blocking: Self::UNSET,
-            cga_cluster_size: Self::UNSET,
-            min_ctas: Self::UNSET,
-            max_ctas: Self::UNSET,
-            net_name: std::ptr::null(),
-            split_share: Self::UNSET,
-            traffic_class: Self::UNSET,
-            comm_name: std::ptr::null(),
-            collnet_enable: Self::UNSET,
-            cta_policy: Self::UNSET,
-            shrink_share: Self::UNSET,
-            nvls_ctas: Self::UNSET,
-            channels_per_net_peer: Self::UNSET,
-            nvlink_centric_sched: Self::UNSET,
-        }
-    }
-}
 
 /// Device addresses and opaque handles, which the host never follows, are plain integers.
 pub type Comm = usize;

@@ -2,7 +2,8 @@
 
 use super::cuda::Stream;
 use super::loading::missing;
-use super::nccl::{Combine, Comm, Nccl, NcclConfig, Registration, Step};
+use super::nccl::{Combine, Comm, Nccl, Registration, Step};
+use super::nccl_config::NcclConfig;
 use half::{bf16, f16};
 use rsccl_core::{DType, Error, ErrorKind, Factor, Rank, ReduceOp, Result, Symptom};
 use rsccl_nccl_sys::{self as sys, Api, DataType, RedOp, Status, UniqueId};

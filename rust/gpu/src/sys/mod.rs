@@ -5,10 +5,12 @@ mod driver;
 mod libnccl;
 mod loading;
 mod nccl;
+mod nccl_config;
 mod nvrtc;
 
 pub use cuda::{Cuda, Event, Function, GpuInfo, Grid, LoadedModule, Stream};
 pub use driver::Driver;
 pub use libnccl::{Libnccl, nccl_reduction, nccl_version};
-pub use nccl::{Combine, Comm, Nccl, NcclConfig, Registration, Step};
+pub use nccl::{Combine, Comm, Nccl, Registration, Step};
+pub use nccl_config::NcclConfig;
 pub use nvrtc::{Compiler, Nvrtc};
