@@ -188,6 +188,13 @@ def test_a_receive_that_overtook_another_outdates_nobody(tmp_path, trace):
     assert "recv() #1: rank 1 waited, and rank 0 never answered it" in trace(tmp_path)
 
 
+def test_a_group_is_named_by_its_description_too(tmp_path, trace):
+    _file(tmp_path, 0, [_call(1, ended=None)], group={"name": "17", "description": "experts"})
+    text = trace(tmp_path, "--timeline", tmp_path / "timeline.json")
+    assert "Group 17 (experts) parted" in text
+    assert "group 17 (experts), CPU" in (tmp_path / "timeline.json").read_text()
+
+
 def test_a_wait_for_a_waiting_rank_is_only_a_consequence(tmp_path, trace):
     _file(tmp_path, 0, [_call(1, 1, None, "recv", 1)], size=3)
     _file(tmp_path, 1, [_call(1, 2, None, "recv", 2)], size=3)

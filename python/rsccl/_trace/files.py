@@ -83,7 +83,7 @@ def _member(group: _Value) -> Member:
     global_ranks = tuple(rank.integer(COUNTS) for rank in group["global_ranks"].items())
     ranks = range(len(global_ranks))
     name = group["name"].text()
-    if group.has("desc") and (description := group["desc"].text()):
+    if group.has("description") and (description := group["description"].text()):
         name = f"{name} ({description})"
     operations = [_operation(entry, ranks) for entry in group["operations"].items()]
     return Member(
