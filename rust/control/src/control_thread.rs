@@ -1,26 +1,35 @@
 //! The one control thread of a process. It runs while any group of two or more ranks exists.
 
-use crate::clock;
 use crate::failure::fail;
 use crate::joiner::Joiner;
 use crate::manager::{ConnectionManager, WAKER};
 use crate::peer_info::MemberId;
 use crate::per_process::PerProcess;
 use crate::process::{Health, Process};
+use crate::record::REGISTRY;
 use crate::runner::{Notice, Runner};
-use mio::{Events, Poll, Waker};
+use crate::status_socket::{Identity, StatusSocket, StatusSource};
+use crate::{clock, report, trace};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token, Waker};
 use parking_lot::{Condvar, Mutex};
-use rsccl_core::watch::{Environment, HealthMonitor, TICK};
+use rsccl_core::watch::{Environment, HealthMonitor, JobStatus, TICK};
 use rsccl_core::{Error, Result};
+use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 /// How long the last departure notices may take to arrive.
 const LINGER: Duration = Duration::from_millis(500);
 const TICKS_PER_HEALTH_CHECK: u64 = 4;
+/// The connection manager counts its tokens up from zero.
+const STATUS: Token = Token(usize::MAX);
+/// Longer than any survey takes.
+const LONGEST_SURVEY: Duration = Duration::from_secs(3);
 
 pub struct ControlThread {
     shared: Arc<Shared>,
@@ -66,9 +75,20 @@ impl ControlThread {
             paused: rsccl_net::clock::paused(),
         };
         let shared = Arc::new(Shared { state: Mutex::new(state), news: Condvar::new() });
+        let status = StatusSocket::bind().and_then(|socket| {
+            poll.registry().register(
+                &mut SourceFd(&socket.as_raw_fd()),
+                STATUS,
+                Interest::READABLE,
+            )?;
+            Ok(socket)
+        });
+        let status = status
+            .inspect_err(|cause| tracing::info!("`rsccl status` cannot ask here: {cause}"))
+            .ok();
         let theirs = shared.clone();
         let builder = thread::Builder::new().name("rsccl-control".into());
-        let thread = builder.spawn(move || theirs.run(poll)).map_err(failed)?;
+        let thread = builder.spawn(move || theirs.run(poll, status)).map_err(failed)?;
         Ok(Self { shared, waker, thread: Some(thread) })
     }
 
@@ -127,12 +147,13 @@ impl Shared {
             match notice {
                 Notice::Failure(record, error) => fail(&record, error),
                 Notice::Warning(text) => tracing::warn!("{text}"),
+                Notice::Stall => trace::WRITER.get().lock().request(),
             }
         }
         result
     }
 
-    fn run(&self, mut poll: Poll) {
+    fn run(self: Arc<Self>, mut poll: Poll, status: Option<StatusSocket>) {
         let mut events = Events::with_capacity(1024);
         let (mut next_tick, mut ticks) = (Instant::now() + TICK, 0);
         loop {
@@ -150,6 +171,11 @@ impl Shared {
             if poll.poll(&mut events, Some(limit)).is_err() {
                 continue;
             }
+            if let Some(socket) =
+                status.as_ref().filter(|_| events.iter().any(|it| it.token() == STATUS))
+            {
+                socket.accept(&self);
+            }
             self.with(|state| {
                 events.iter().for_each(|event| state.manager.ready(event.token()));
                 if Instant::now() >= next_tick {
@@ -162,7 +188,43 @@ impl Shared {
     }
 }
 
+impl StatusSource for Shared {
+    fn identity(&self) -> Option<Identity> {
+        let running =
+            self.with(|state| state.widest().map(|member| state.runners[&member].identity()));
+        running.or_else(|| {
+            let naming = REGISTRY.get().set_ups.lock().first()?.naming.clone();
+            let rank = naming.global(naming.rank);
+            Some(Identity { job: None, size: naming.size(), rank, pids: vec![std::process::id()] })
+        })
+    }
+
+    fn status(&self) -> Option<Arc<JobStatus>> {
+        let (asker, answer) = mpsc::channel();
+        let asked = self.with(|state| {
+            let runner = state.runners.get_mut(&state.widest()?)?;
+            runner.askers.push(asker);
+            runner.drive(&mut state.manager, &mut state.notices, |it, local| it.survey(local));
+            Some(())
+        });
+        if asked.is_some() {
+            return answer.recv_timeout(LONGEST_SURVEY).ok();
+        }
+        let naming = REGISTRY.get().set_ups.lock().first()?.naming.clone();
+        let process = format!("pid {} on {}", std::process::id(), rsccl_net::host_name());
+        Some(Arc::new(JobStatus::of_one(&naming, report::report(), &process)))
+    }
+}
+
 impl State {
+    /// The group that stands for the job: the largest that has not failed, and of those the oldest.
+    fn widest(&self) -> Option<MemberId> {
+        let merit = |Runner { record, started, .. }: &Runner| {
+            (record.failure().is_none(), record.naming.size(), Reverse(*started))
+        };
+        self.runners.iter().max_by_key(|(_, runner)| merit(runner)).map(|(member, _)| *member)
+    }
+
     fn note_pause(&mut self) {
         let paused = rsccl_net::clock::paused();
         let length = paused - std::mem::replace(&mut self.paused, paused);

@@ -1,18 +1,21 @@
 //! The joining thread's side of the rendezvous: all that touches the store.
 //!
-//! Each rank writes one key and reads its parent's. Only when time runs out does anyone read more.
+//! Each rank writes one key and reads its parent's. Only when that takes long does anyone read
+//! more.
 
 use crate::control_thread::ControlThread;
 use crate::joiner::Joiner;
 use crate::member::Member;
 use crate::peer_info::{Contact, MemberId, Peer, PeerInfo, encode};
 use crate::process::Process;
-use crate::record::Record;
+use crate::record::{REGISTRY, Record, SetUp};
 use crate::runner::Runner;
+use crate::{hints, mixed};
+use parking_lot::Mutex;
 use rsccl_core::watch::{GroupInfo, Naming, Rendezvous};
 use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster, Store};
 use rsccl_net::{clock, host_id, host_name, random};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,6 +26,10 @@ const LONGEST_ROLL_CALL: Duration = Duration::from_secs(3);
 const ANSWER_TIME: Duration = Duration::from_millis(300);
 /// How long past its timeout a rank waits to be told who is missing.
 const VERDICT_TIME: Duration = Duration::from_secs(5);
+/// When a missing rank is first suspected of running another backend.
+const FIRST_CHECK: Duration = Duration::from_secs(2);
+/// When set-up warns, unless half of its timeout comes sooner.
+const LATEST_WARNING: Duration = Duration::from_secs(30);
 
 pub struct Joining<'a> {
     /// Used only by the thread that joins, and not after.
@@ -41,6 +48,10 @@ pub struct Joining<'a> {
 pub fn join(mut joining: Joining) -> Result<(Member, Roster)> {
     let Joining { name, rank, global_ranks, .. } = joining;
     let naming = Arc::new(Naming::new(name, rank, global_ranks.into()));
+    let hints::GroupHints { description, may_be_mixed } = hints::take();
+    if let Some(description) = description {
+        naming.description.get_or_init(|| description);
+    }
     let (id, secret) = (u128::from_le_bytes(random()), random());
     let transport = std::mem::take(&mut joining.peer_info);
     match naming.size() {
@@ -69,7 +80,11 @@ pub fn join(mut joining: Joining) -> Result<(Member, Roster)> {
         state.joiners.insert(contact.member, joiner);
         contact
     });
-    let attempt = Attempt { joining, naming, control, member: contact.member, began: clock::now() };
+    let set_up =
+        Arc::new(SetUp { naming: naming.clone(), began: clock::now(), missing: Mutex::default() });
+    REGISTRY.get().set_ups.lock().push(set_up.clone());
+    let attempt =
+        Attempt { joining, naming, control, member: contact.member, set_up, may_be_mixed };
     let joined = match attempt.run(&contact) {
         Ok(outcome) => outcome.and_then(|info| attempt.start_running(info)),
         Err(own) => {
@@ -91,7 +106,14 @@ struct Attempt<'a> {
     naming: Arc<Naming>,
     control: Arc<ControlThread>,
     member: MemberId,
-    began: Instant,
+    set_up: Arc<SetUp>,
+    may_be_mixed: bool,
+}
+
+impl Drop for Attempt<'_> {
+    fn drop(&mut self) {
+        REGISTRY.get().set_ups.lock().retain(|other| !Arc::ptr_eq(other, &self.set_up));
+    }
 }
 
 impl Attempt<'_> {
@@ -100,25 +122,45 @@ impl Attempt<'_> {
         let timeout = self.joining.timeout;
         self.joining.store.set(&self.key(self.naming.rank), &contact.encode())?;
         let mut requested = None;
+        let (mut check_at, mut warn_at) = (FIRST_CHECK, Some(LATEST_WARNING.min(timeout / 2)));
         loop {
-            let waited = clock::since(self.began);
-            let (outcome, sought, must_call_roll) = self.with(|Joiner { rendezvous, .. }| {
-                rendezvous.report();
-                if waited >= timeout {
-                    rendezvous.time_up(timeout);
-                }
-                (rendezvous.outcome.clone(), rendezvous.sought(), rendezvous.must_call_roll())
-            });
+            let waited = clock::since(self.set_up.began);
+            let (outcome, sought, missing, must_call_roll) =
+                self.with(|Joiner { rendezvous, .. }| {
+                    rendezvous.report();
+                    if waited >= timeout {
+                        rendezvous.time_up(timeout);
+                    }
+                    (
+                        rendezvous.outcome.clone(),
+                        rendezvous.sought(),
+                        rendezvous.first_missing(),
+                        rendezvous.must_call_roll(),
+                    )
+                });
             if let Some(outcome) = outcome {
                 return Ok(outcome);
             }
+            *self.set_up.missing.lock() = missing;
             if must_call_roll {
-                self.call_roll()?;
+                let called = self.call_roll()?;
+                self.with(|Joiner { rendezvous, contacts, .. }| {
+                    rendezvous.give_up(called, |rank| {
+                        contacts.get(&rank).map(|it| it.endpoint.to_string())
+                    });
+                });
             } else if waited >= timeout.saturating_add(VERDICT_TIME) {
                 let message = format!(
                     "set-up timed out after {timeout:.1?}, and a rank that had joined no longer answers"
                 );
                 return Err(Error::new(ErrorKind::Timeout, message));
+            } else if let Some(rank) = missing.filter(|_| self.may_be_mixed && waited >= check_at) {
+                check_at = waited + (waited / 8).max(FIRST_CHECK / 2);
+                self.refuse_mixed_job(rank)?;
+            } else if let Some(rank) = missing
+                && warn_at.take_if(|at| waited >= *at).is_some()
+            {
+                self.warn(rank)?;
             } else if let Some(parent) = sought {
                 self.seek(parent, &mut requested)?;
                 let pause = (waited / 8).clamp(Duration::from_micros(100), ANSWER_TIME);
@@ -140,8 +182,62 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    /// Each answer accounts for all the ranks below its sender, and those come next in order.
-    fn call_roll(&self) -> Result<()> {
+    /// Only rank 0 looks for all who are missing: while a large job starts, thousands lack a
+    /// parent.
+    fn warn(&self, first: Rank) -> Result<()> {
+        let (naming, size) = (&self.naming, self.naming.size());
+        let (mut missing, mut called) = (vec![first], 0);
+        if naming.rank == 0 {
+            called = self.call_roll()?;
+            missing = self.with(|it| it.rendezvous.take_missing(called));
+        }
+        if !missing.is_empty() && self.with(|it| it.rendezvous.outcome.is_none()) {
+            let (waited, timeout) = (clock::since(self.set_up.began), self.joining.timeout);
+            let (me, whom) = (naming.one(naming.rank), naming.all(&missing));
+            let others = if called < size { " and perhaps others" } else { "" };
+            let text = format!(
+                "set-up has taken {waited:.1?} of its {timeout:.1?} on {me}, waiting for {whom}{others}"
+            );
+            tracing::warn!("{}", naming.say(text));
+        }
+        Ok(())
+    }
+
+    /// Fails the group if the missing rank `suspect` runs another backend, since it will never
+    /// come.
+    fn refuse_mixed_job(&self, suspect: Rank) -> Result<()> {
+        let backend_of = |rank| mixed::backend_of(self.joining.store, rank);
+        let Some(backend) = backend_of(suspect)? else { return Ok(()) };
+        // If this rank has left a sign too, they are all from an earlier group of the same name.
+        if backend_of(self.naming.rank)?.is_some() {
+            return Ok(());
+        }
+        let called = self.call_roll()?;
+        if self.with(|it| it.rendezvous.outcome.is_some() || it.rendezvous.is_present(suspect)) {
+            return Ok(());
+        }
+        let (mut others, began) = (BTreeSet::from([suspect]), Instant::now());
+        for rank in self.with(|it| it.rendezvous.take_missing(called)) {
+            if began.elapsed() < LONGEST_ROLL_CALL && backend_of(rank)? == Some(backend) {
+                others.insert(rank);
+            }
+        }
+        let message = format!(
+            "the job mixes backends: {} made this group with torch's own {backend}, and {} with \
+             rsccl. Give every rank the same backend and the same RSCCL_REPLACE",
+            self.naming.all(&Vec::from_iter(others)),
+            self.naming.one(self.naming.rank),
+        );
+        let error = self.naming.error(ErrorKind::Mismatch, message);
+        // A program that catches the error would leave the other ranks hanging without a word.
+        tracing::error!("{error}");
+        self.with(|it| it.rendezvous.fail(error));
+        Ok(())
+    }
+
+    /// Returns how far it got. Each answer accounts for all the ranks below its sender, and those
+    /// come next in order.
+    fn call_roll(&self) -> Result<usize> {
         let (began, size) = (Instant::now(), self.naming.size());
         let mut called = 0;
         while called < size && began.elapsed() < LONGEST_ROLL_CALL {
@@ -149,7 +245,7 @@ impl Attempt<'_> {
             let (is_over, is_present) =
                 self.with(|it| (it.rendezvous.outcome.is_some(), it.rendezvous.is_present(rank)));
             if is_over {
-                return Ok(());
+                return Ok(0);
             }
             if !is_present && let Some(contact) = self.look_up(rank)? {
                 self.approach(rank, contact, Rendezvous::call);
@@ -160,11 +256,7 @@ impl Attempt<'_> {
         self.sleep(ANSWER_TIME, |it| !(0..called).any(|rank| it.awaits(rank)))?;
         // Ranks that have just given up on another's word are not missing: wait for that word.
         self.sleep(2 * POLL, |_| false)?;
-        self.with(|Joiner { rendezvous, contacts, .. }| {
-            rendezvous
-                .give_up(called, |rank| contacts.get(&rank).map(|it| it.endpoint.to_string()));
-        });
-        Ok(())
+        Ok(called)
     }
 
     fn start_running(
@@ -228,7 +320,7 @@ impl Attempt<'_> {
             if self.control.wait(self.member, left.min(POLL), is_ready) {
                 break;
             }
-            if clock::since(self.began) >= POLL && (self.joining.interrupt)() {
+            if clock::since(self.set_up.began) >= POLL && (self.joining.interrupt)() {
                 return Err(Error::interrupted());
             }
         }

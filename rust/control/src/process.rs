@@ -45,7 +45,12 @@ impl Process {
 
     /// Whether [`Process::health`] means anything for `other`. Ask while it is alive.
     pub fn can_see(&self, other: &Self) -> bool {
-        self.view.is_some() && self.view == other.view && other.health() != Health::Dead
+        self.shares_view(other) && other.health() != Health::Dead
+    }
+
+    /// Whether `other`'s pid means the same here.
+    pub fn shares_view(&self, other: &Self) -> bool {
+        self.view.is_some() && self.view == other.view
     }
 
     pub fn health(&self) -> Health {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rsccl_core::watch::{
     Elsewhere, FINDING_LASTS, Journal, Naming, STUCK_AFTER, SharedJournal, Timestamp,
 };
-use rsccl_core::{Completion, Error};
+use rsccl_core::{Completion, Error, Rank};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -21,6 +21,15 @@ pub struct Registry {
     pub groups: Mutex<Vec<Arc<Record>>>,
     /// The latest first.
     pub failures: Mutex<Vec<(Arc<Record>, Timestamp)>>,
+    pub set_ups: Mutex<Vec<Arc<SetUp>>>,
+}
+
+/// A group that has not formed yet.
+pub struct SetUp {
+    pub naming: Arc<Naming>,
+    /// On the clock that leaves out pauses.
+    pub began: Instant,
+    pub missing: Mutex<Option<Rank>>,
 }
 
 pub type OnFailure = Box<dyn Fn(&Error) + Send + Sync>;

@@ -1,15 +1,17 @@
 //! One rank of a running group, as the control thread runs it.
 
-use crate::clock;
 use crate::manager::{ConnectionManager, Event};
 use crate::peer_info::{MemberId, Peer};
 use crate::process::{Health, Process};
 use crate::record::Record;
+use crate::status_socket::Identity;
+use crate::{clock, report};
 use rsccl_core::watch::{
-    Action, Elsewhere, Environment, HealthMonitor, Loss, Now, SharedJournal, Silence,
+    Action, Elsewhere, Environment, HealthMonitor, JobStatus, Loss, Now, NumberedCall, Report,
+    SharedJournal, Silence, Stack,
 };
 use rsccl_core::{Error, Rank};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 /// Beyond this backlog, what can wait does.
@@ -19,6 +21,8 @@ const CONGESTED: usize = 1 << 20;
 pub enum Notice {
     Failure(Arc<Record>, Error),
     Warning(String),
+    /// The group is stalled, so the trace is wanted.
+    Stall,
 }
 
 pub struct Runner {
@@ -28,7 +32,11 @@ pub struct Runner {
     peers: Vec<Peer>,
     /// The neighbours whose health this machine's kernel can tell.
     visible: Vec<Rank>,
-    started: Instant,
+    pub started: Instant,
+    /// The last call at the last stall, since one stall is explained many times.
+    stalled_at: Option<Option<NumberedCall>>,
+    /// Those who wait for the survey that is under way.
+    pub askers: Vec<mpsc::Sender<Arc<JobStatus>>>,
 }
 
 impl Runner {
@@ -40,7 +48,27 @@ impl Runner {
         visible.sort_unstable();
         visible.dedup();
         visible.retain(|&peer| peers[rank].process.can_see(&peers[peer].process));
-        Self { member, record, monitor, peers, visible, started: rsccl_net::clock::now() }
+        Self {
+            member,
+            record,
+            monitor,
+            peers,
+            visible,
+            started: rsccl_net::clock::now(),
+            stalled_at: None,
+            askers: Vec::new(),
+        }
+    }
+
+    pub fn identity(&self) -> Identity {
+        let (naming, own) = (&self.record.naming, self.peers[self.record.naming.rank].process);
+        let near = self.peers.iter().filter(|peer| own.shares_view(&peer.process));
+        Identity {
+            job: Some(format!("{:08x}", self.record.id >> 96)),
+            size: naming.size(),
+            rank: naming.global(naming.rank),
+            pids: near.map(|peer| peer.process.pid).collect(),
+        }
     }
 
     /// Gives the monitor something to do, then does what it asks.
@@ -50,7 +78,7 @@ impl Runner {
         notices: &mut Vec<Notice>,
         step: impl FnOnce(&mut HealthMonitor, &dyn Environment),
     ) {
-        let Self { member, record, monitor, peers, visible, started } = self;
+        let Self { member, record, monitor, peers, visible, started, stalled_at, askers } = self;
         step(
             monitor,
             &Local {
@@ -71,7 +99,17 @@ impl Runner {
                 Action::Deliver(from, blob) => record.inbox.put(from, blob),
                 Action::Compared(id) => record.verdicts.pass(id),
                 Action::Warn(text) => notices.push(Notice::Warning(text)),
-                Action::Explain(text) => *record.finding.lock() = Some((text, Instant::now())),
+                Action::Explain(text) => {
+                    *record.finding.lock() = Some((text, Instant::now()));
+                    let last = record.journal.lock().activity(clock::now()).last.map(|it| it.call);
+                    if stalled_at.replace(last) != Some(last) {
+                        notices.push(Notice::Stall);
+                    }
+                }
+                Action::Status(status) => {
+                    let status = Arc::<JobStatus>::from(status);
+                    askers.drain(..).for_each(|asker| drop(asker.send(status.clone())));
+                }
                 Action::Fail(error) => notices.push(Notice::Failure(record.clone(), error)),
             }
         }
@@ -125,6 +163,14 @@ impl Environment for Local<'_> {
 
     fn elsewhere(&self) -> Option<Elsewhere> {
         self.record.elsewhere()
+    }
+
+    fn stack(&self) -> Stack {
+        report::stack()
+    }
+
+    fn report(&self) -> Report {
+        report::report()
     }
 
     fn probe(&self, rank: Rank) -> Silence {

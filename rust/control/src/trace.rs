@@ -35,6 +35,8 @@ struct Trace<'a> {
 struct Group<'a> {
     id: String,
     name: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    description: Option<&'a String>,
     rank: Rank,
     global_ranks: &'a [Rank],
     failure: Option<&'a Error>,
@@ -121,6 +123,7 @@ fn group(record: &Record, wall_time: impl Fn(Timestamp) -> u64) -> Group<'_> {
     Group {
         id: format!("{:032x}", record.id),
         name: &record.naming.group,
+        description: record.naming.description.get(),
         rank: record.naming.rank,
         global_ranks: &record.naming.global_ranks,
         failure: record.failure(),
@@ -158,8 +161,8 @@ fn user() -> u32 {
     unsafe { libc::geteuid() }
 }
 
-/// Writes after failures, on a thread of its own: a slow file system must not hold up the protocol,
-/// and one death may fail hundreds of groups.
+/// Writes after failures and stalls, on a thread of its own: a slow file system must not hold up
+/// the protocol, and one death may fail hundreds of groups.
 #[derive(Default)]
 pub struct Writer {
     thread: Option<JoinHandle<()>>,

@@ -49,7 +49,8 @@ impl Clock {
     #[inline]
     fn read(&self, elapsed: impl Fn() -> Duration) -> Duration {
         loop {
-            // In this order, a pause between any two steps is either seen or comes after the reading.
+            // In this order, a pause between any two steps is either seen or comes after the
+            // reading.
             let paused = self.paused.load(SeqCst);
             let time = (elapsed().as_nanos() as u64).saturating_sub(paused);
             let gap = time.saturating_sub(self.latest.load(SeqCst));

@@ -2,6 +2,7 @@
 
 use super::audit::{self, Channel};
 use super::departures::Departures;
+use super::stack;
 use super::{Aged, Elsewhere, Environment, Naming, NumberedCall, Silence, Status};
 use crate::{DeviceKind, ErrorKind, Rank, Signature};
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,6 +27,16 @@ pub(super) enum Question {
         peer: Option<Rank>,
         detail: String,
     },
+}
+
+impl Question {
+    pub fn call(&self) -> Option<NumberedCall> {
+        match self {
+            Self::Slow(wait) => Some(wait.call),
+            Self::TimedOut { call, .. } => *call,
+            Self::LinkLost { .. } => None,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -59,7 +70,7 @@ impl Diagnosis<'_> {
                 matches!(status.elsewhere, Some(Elsewhere::Waiting { cause: None, .. }))
             }
             None if self.departures.get(*rank).is_some() => false,
-            None => matches!(self.silence(*rank), Silence::Unknown | Silence::Busy),
+            None => self.silence(*rank).may_end(),
         })
     }
 
@@ -95,7 +106,25 @@ impl Diagnosis<'_> {
         for line in self.lines(&chain.causes, 6).into_iter().chain(self.lines(&chain.between, 3)) {
             text += &format!("\n  {}", line.replace('\n', "\n  "));
         }
+        if kind == ErrorKind::Timeout {
+            self.stacks(&chain).iter().for_each(|row| text += &format!("\n  {row}"));
+        }
         (kind, text)
+    }
+
+    /// Where the ranks at fault stand, and in brief where this one does. If none is at fault, the
+    /// cause may show on any.
+    fn stacks(&self, chain: &Chain) -> Vec<String> {
+        let (me, answers) = (self.naming.rank, &self.evidence.answers);
+        let show = |ranks: &[Rank], most_rows| {
+            let stacks = ranks.iter().filter_map(|rank| Some((*rank, &answers.get(rank)?.stack)));
+            stack::describe_all(self.naming, stacks, most_rows)
+        };
+        match &chain.causes[..] {
+            [] => show(&Vec::from_iter(answers.keys().copied()), 8),
+            causes if causes.contains(&me) => show(causes, 16),
+            causes => [show(causes, 16), show(&[me], 2)].concat(),
+        }
     }
 
     fn whom(&self, chain: &Chain) -> String {
@@ -121,12 +150,7 @@ impl Diagnosis<'_> {
     }
 
     fn call(&self) -> Option<NumberedCall> {
-        match self.question {
-            Question::Slow(wait) => Some(wait.call),
-            Question::TimedOut { call, .. } => *call,
-            Question::LinkLost { .. } => None,
-        }
-        .map(|oldest| self.first_skipped(oldest).unwrap_or(oldest))
+        self.question.call().map(|oldest| self.first_skipped(oldest).unwrap_or(oldest))
     }
 
     /// GPU collectives may be seen to end only together with later ones. So if a rank has finished
@@ -297,13 +321,7 @@ fn later(reported: Option<NumberedCall>, common: Option<NumberedCall>) -> Option
 }
 
 fn silent_state(naming: &Naming, silence: Silence, last: Option<NumberedCall>) -> String {
-    let state = match silence {
-        Silence::Stopped => "is stopped (by a signal or a debugger)",
-        Silence::Busy => "is alive, but too busy to answer",
-        Silence::Frozen => "is stopped or frozen: its host answers and it does not",
-        Silence::Unreachable => "is unreachable: its host is down or cut off",
-        Silence::Unknown => "is unreachable: no rank that answered has a link to it",
-    };
+    let state = silence.describe();
     match last {
         Some(call) => format!("{state}; its last known operation was {}", naming.translate(call)),
         None => format!("{state}; it is not known to have called anything"),

@@ -1,4 +1,4 @@
-use crate::{DeviceKind, Signature};
+use crate::{DeviceKind, Kind, Signature};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -14,6 +14,12 @@ pub struct NumberedCall {
 impl NumberedCall {
     pub fn is_collective(&self) -> bool {
         !self.signature.kind.is_point_to_point()
+    }
+
+    /// Whether it can finish on no rank before every rank has made it.
+    pub fn needs_all(&self) -> bool {
+        use Kind::*;
+        matches!(self.signature.kind, AllReduce | AllGather | ReduceScatter | Barrier)
     }
 }
 

@@ -1,4 +1,4 @@
-use super::{Elsewhere, Now, SharedJournal, Silence};
+use super::{Elsewhere, Now, Report, SharedJournal, Silence, Stack};
 use crate::Rank;
 use std::time::Duration;
 
@@ -11,6 +11,9 @@ pub trait Environment {
     /// If the process waits in another group, this also gets that group to
     /// explain it.
     fn elsewhere(&self) -> Option<Elsewhere>;
+    fn stack(&self) -> Stack;
+    /// What the process is doing in all its groups.
+    fn report(&self) -> Report;
     /// Why a neighbour has not answered.
     fn probe(&self, rank: Rank) -> Silence;
     /// Whether this machine's kernel says that a signal ended the neighbour.

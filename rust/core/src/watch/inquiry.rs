@@ -6,13 +6,13 @@
 
 use super::blame::{Evidence, Question};
 use super::overlay::Overlay;
-use super::{Elsewhere, Message, NumberedCall, Round, Silence, Status};
+use super::{Elsewhere, Message, NumberedCall, Round, Silence, Stack, Status};
 use crate::Rank;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// When neighbours are reported as silent. It leaves time for a delayed TCP acknowledgement.
-const REPORT_SILENCE: Duration = Duration::from_millis(300);
+pub(super) const REPORT_SILENCE: Duration = Duration::from_millis(300);
 /// When the origin stops waiting for ranks whose silence has been explained.
 pub(super) const USUAL: Duration = Duration::from_millis(450);
 /// When it stops waiting at all.
@@ -24,6 +24,7 @@ pub(super) struct Inquiry {
     pub round: Round,
     pub began: Duration,
     pub role: Role,
+    pub subject: Option<NumberedCall>,
     silent: BTreeSet<Rank>,
     /// The parts of the last answer that are worth a new one when they change.
     answered: Option<(bool, Option<String>)>,
@@ -35,9 +36,15 @@ pub(super) enum Role {
 }
 
 impl Inquiry {
-    pub fn join(round: Round, role: Role, overlay: &mut Overlay, now: Duration) -> Self {
-        overlay.flood(&Message::Inquire(round));
-        Self { round, began: now, role, silent: overlay.links().collect(), answered: None }
+    pub fn join(
+        round: Round,
+        subject: Option<NumberedCall>,
+        role: Role,
+        overlay: &mut Overlay,
+        now: Duration,
+    ) -> Self {
+        overlay.flood(&Message::Inquire(round, subject));
+        Self { round, began: now, role, subject, silent: overlay.links().collect(), answered: None }
     }
 
     pub fn is_abandoned(&self, now: Duration) -> bool {
@@ -48,7 +55,14 @@ impl Inquiry {
         self.silent.remove(&peer);
     }
 
-    pub fn answer(&mut self, rank: Rank, status: Status, overlay: &mut Overlay) {
+    /// `stack` is read only for an answer that is sent.
+    pub fn answer(
+        &mut self,
+        rank: Rank,
+        mut status: Status,
+        stack: impl FnOnce() -> Stack,
+        overlay: &mut Overlay,
+    ) {
         let cause = match &status.elsewhere {
             Some(Elsewhere::Waiting { cause, .. }) => Some(cause.clone().unwrap_or_default()),
             Some(Elsewhere::Failed(error)) => Some(error.clone()),
@@ -57,6 +71,7 @@ impl Inquiry {
         let gist = Some((status.stalled, cause));
         if self.answered != gist {
             self.answered = gist;
+            status.stack = stack();
             self.pass_on(Message::Answer(self.round, rank, Box::new(status)), overlay);
         }
     }

@@ -231,11 +231,7 @@ impl Journal {
 
     /// The latest call that could not have finished here unless every rank had made it.
     pub fn last_common(&self) -> Option<NumberedCall> {
-        use Kind::*;
-        let mut calls = self.history.iter().rev().map(|(entry, _)| entry.call);
-        calls.find(|call| {
-            matches!(call.signature.kind, AllReduce | AllGather | ReduceScatter | Barrier)
-        })
+        self.history.iter().rev().map(|(entry, _)| entry.call).find(NumberedCall::needs_all)
     }
 
     /// With each peer that has any. `None` stands for any source.

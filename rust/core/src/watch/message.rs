@@ -2,7 +2,7 @@
 
 use super::audit::{CallLog, Channel, Summary};
 use super::router::Packet;
-use super::{Activity, NumberedCall, Transfers};
+use super::{Activity, JobStatus, NumberedCall, Report, Silence, Stack, Transfers};
 use crate::{Error, Rank};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -52,11 +52,17 @@ pub enum Message {
         range: u32,
         collectives: u64,
     },
-    Inquire(Round),
+    /// With the call that is asked about, if that is known.
+    Inquire(Round, Option<NumberedCall>),
     Answer(Round, Rank, Box<Status>),
     Silent(Round, Vec<(Rank, Silence, Option<NumberedCall>)>),
     /// The end of an inquiry that did not fail the group.
     Finding(Round, Option<String>),
+
+    /// Somebody wants to know what every rank is doing.
+    Survey(SurveyId),
+    Report(SurveyId, Rank, Box<Report>),
+    NoReport(SurveyId, Vec<(Rank, Silence, Option<NumberedCall>)>),
 }
 
 /// What rank 0 hands out once it has every rank's peer info.
@@ -94,12 +100,19 @@ pub struct Round {
     pub origin: std::cmp::Reverse<Rank>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SurveyId {
+    pub origin: Rank,
+    pub number: u64,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub activity: Activity,
     /// Whether its own transport has given up too.
     pub stalled: bool,
     pub elsewhere: Option<Elsewhere>,
+    pub stack: Stack,
 }
 
 /// What a rank's process is doing in its other groups.
@@ -118,20 +131,6 @@ pub enum Elsewhere {
         call: String,
         age: Duration,
     },
-}
-
-/// What a neighbour can tell of a rank that does not answer, from the least telling to the most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Silence {
-    Unknown,
-    /// Its host does not acknowledge what is sent.
-    Unreachable,
-    /// Its host does.
-    Frozen,
-    /// Its host says that the process can run.
-    Busy,
-    /// Its host says that the process is stopped.
-    Stopped,
 }
 
 /// How a link ended.
@@ -159,4 +158,6 @@ pub enum Action {
     /// Why the group is waiting, for other groups that wait on this one.
     Explain(String),
     Fail(Error),
+    /// The end of a survey that began here.
+    Status(Box<JobStatus>),
 }

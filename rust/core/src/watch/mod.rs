@@ -16,6 +16,10 @@ mod naming;
 mod overlay;
 mod rendezvous;
 mod router;
+mod silence;
+mod stack;
+mod status;
+mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -27,7 +31,10 @@ pub use environment::Environment;
 pub use journal::{
     Activity, Aged, Entry, Journal, Now, SharedJournal, Ticket, Timestamp, Transfers,
 };
-pub use message::{Action, Blob, Elsewhere, GroupInfo, Loss, Message, Round, Silence, Status};
+pub use message::{Action, Blob, Elsewhere, GroupInfo, Loss, Message, Round, Status};
 pub use monitor::{FINDING_LASTS, HealthMonitor, TICK};
 pub use naming::Naming;
 pub use rendezvous::Rendezvous;
+pub use silence::Silence;
+pub use stack::{Frame, RawThread, Stack};
+pub use status::{GroupView, JobStatus, Report};

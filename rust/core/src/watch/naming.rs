@@ -96,7 +96,8 @@ impl Naming {
     }
 }
 
-fn list(ranks: &[Rank]) -> String {
+/// "ranks 1, 4-7", for sorted `ranks`.
+pub(super) fn list(ranks: &[Rank]) -> String {
     const MOST_RUNS: usize = 12;
     let mut text = String::from(if ranks.len() == 1 { "rank" } else { "ranks" });
     let mut listed = 0;

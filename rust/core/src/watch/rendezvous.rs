@@ -92,6 +92,22 @@ impl Rendezvous {
         self.time_up.is_some() && !self.accepted
     }
 
+    /// A rank that has not come, if this one is placed to know: the top of a part of the tree lacks
+    /// its parent, and rank 0 lacks the lowest rank that it has not heard of.
+    pub fn first_missing(&self) -> Option<Rank> {
+        match self.naming.rank {
+            0 => (0..self.naming.size()).find(|rank| !self.peers.contains_key(rank)),
+            _ => self.sought(),
+        }
+    }
+
+    /// Ends a roll call that got as far as rank `called`, and gives those who did not answer.
+    pub fn take_missing(&mut self, called: usize) -> Vec<Rank> {
+        let missing = (0..called).filter(|&rank| !self.is_present(rank)).collect();
+        self.present.clear();
+        missing
+    }
+
     pub fn is_present(&self, rank: Rank) -> bool {
         self.peers.contains_key(&rank) || self.present.contains(&rank)
     }
@@ -107,7 +123,7 @@ impl Rendezvous {
 
     /// Ends a roll call that got as far as rank `called`. `address` is what a rank published.
     pub fn give_up(&mut self, called: usize, address: impl Fn(Rank) -> Option<String>) {
-        let missing: Vec<_> = (0..called).filter(|&rank| !self.is_present(rank)).collect();
+        let missing = self.take_missing(called);
         let waited = self.time_up.unwrap_or_default();
         let mut message = format!("set-up timed out after {waited:.1?}: ");
         message += &match missing.is_empty() {

@@ -3,22 +3,35 @@
 use super::{Environment, FINDING_LASTS, HealthMonitor, activity};
 use crate::watch::blame::{Diagnosis, Evidence, Question};
 use crate::watch::inquiry::{self, Inquiry, Role};
-use crate::watch::{Action, Activity, Message, Round, Status};
+use crate::watch::{Action, Activity, Message, NumberedCall, Round, Stack, Status};
 use std::cmp::Reverse;
 use std::time::Duration;
 
 const LATEST_WARNING: Duration = Duration::from_secs(300);
+/// In a larger group, ranks that only wait in the call in question send no stack.
+const MOST_STACKS: usize = 64;
 
 impl HealthMonitor {
     pub(super) fn ask(&mut self, question: Question, fatal: bool, local: &dyn Environment) {
         let number = self.latest_round.map_or(0, |round| round.number + 1);
         let round = Round { number, fatal, origin: Reverse(self.naming.rank) };
-        self.join_inquiry(round, Role::Origin(question, Evidence::default()), local);
+        self.join_inquiry(
+            round,
+            question.call(),
+            Role::Origin(question, Evidence::default()),
+            local,
+        );
     }
 
-    pub(super) fn join_inquiry(&mut self, round: Round, role: Role, local: &dyn Environment) {
+    pub(super) fn join_inquiry(
+        &mut self,
+        round: Round,
+        subject: Option<NumberedCall>,
+        role: Role,
+        local: &dyn Environment,
+    ) {
         self.latest_round = Some(round);
-        self.inquiry = Some(Inquiry::join(round, role, &mut self.overlay, local.time()));
+        self.inquiry = Some(Inquiry::join(round, subject, role, &mut self.overlay, local.time()));
         self.answer(local);
     }
 
@@ -28,8 +41,14 @@ impl HealthMonitor {
             let mut activity = activity(local);
             activity.waiting.truncate(MOST_WAITS);
             let stalled = self.own_failure.is_some();
-            let status = Status { activity, stalled, elsewhere: local.elsewhere() };
-            inquiry.answer(self.naming.rank, status, &mut self.overlay);
+            let subject = inquiry.subject.filter(NumberedCall::is_collective);
+            let is_one_of_many = self.naming.size() > MOST_STACKS
+                && matches!(inquiry.role, Role::Relay { .. })
+                && activity.waiting.iter().any(|wait| Some(wait.call) == subject);
+            let stack = || if is_one_of_many { Stack::default() } else { local.stack() };
+            let elsewhere = local.elsewhere();
+            let status = Status { activity, stalled, elsewhere, stack: Stack::default() };
+            inquiry.answer(self.naming.rank, status, stack, &mut self.overlay);
         }
     }
 
@@ -112,7 +131,7 @@ impl HealthMonitor {
         let time = local.time();
         match self.fresh_finding(time).filter(|(_, found)| time - *found < wait.age) {
             Some((text, _)) => {
-                let warning = Action::Warn(text.clone());
+                let warning = Action::Warn(format!("{text}\n  `rsccl status` shows every rank."));
                 self.overlay.actions.push(warning);
                 self.warned_of = Some(wait.call);
             }

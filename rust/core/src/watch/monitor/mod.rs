@@ -4,6 +4,7 @@ mod asking;
 mod blobs;
 mod comparing;
 mod presence;
+mod surveying;
 
 use super::agreement::Agreement;
 use super::audit::Audit;
@@ -13,6 +14,7 @@ use super::inquiry::{Inquiry, Role};
 use super::message::Departure;
 use super::overlay::Overlay;
 use super::router::Router;
+use super::survey::Survey;
 use super::{
     Action, Activity, Check, Elsewhere, Environment, Loss, Message, Naming, NumberedCall, Round,
 };
@@ -46,6 +48,8 @@ pub struct HealthMonitor {
     neighbours_last: BTreeMap<Rank, NumberedCall>,
     inquiry: Option<Inquiry>,
     latest_round: Option<Round>,
+    /// The latest of each origin.
+    surveys: BTreeMap<Rank, Survey>,
     /// This rank's own failure, while its cause is sought.
     own_failure: Option<Question>,
     finding: Option<(String, Duration)>,
@@ -74,6 +78,7 @@ impl HealthMonitor {
             neighbours_last: BTreeMap::new(),
             inquiry: None,
             latest_round: None,
+            surveys: BTreeMap::new(),
             own_failure: None,
             finding: None,
             warned_of: None,
@@ -107,6 +112,10 @@ impl HealthMonitor {
     fn handle(&mut self, from: Rank, message: Message, local: &dyn Environment) {
         match message {
             Message::Departed(notices) => self.note_departures(notices, local),
+            Message::Survey(id) => self.on_survey(from, id, local),
+            Message::Report(id, ..) | Message::NoReport(id, _) => {
+                self.on_report(id, message, local)
+            }
             _ if self.failure.is_some() => {}
             Message::Failed(error) => self.fail(error),
             Message::Absent(ranks) => self.note_absent(&ranks, local),
@@ -122,8 +131,8 @@ impl HealthMonitor {
             | Message::CallsShown(_)
             | Message::Vouch { .. }
             | Message::Vouched { .. } => self.hear_of_calls(from, message, local),
-            Message::Inquire(round) if Some(round) > self.latest_round => {
-                self.join_inquiry(round, Role::Relay { toward_origin: from }, local);
+            Message::Inquire(round, subject) if Some(round) > self.latest_round => {
+                self.join_inquiry(round, subject, Role::Relay { toward_origin: from }, local);
                 self.inquiry.iter_mut().for_each(|inquiry| inquiry.heard(from));
             }
             Message::Answer(round, ..) | Message::Silent(round, _) => {
@@ -199,6 +208,7 @@ impl HealthMonitor {
         }
         self.told_this_tick = false;
         self.tell_departures();
+        self.run_surveys(local);
         if self.failure.is_some() {
             return local.journal().lock().swap_checks(&mut self.checks);
         }

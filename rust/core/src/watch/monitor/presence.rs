@@ -3,7 +3,7 @@
 use super::{Environment, HealthMonitor};
 use crate::watch::blame::Question;
 use crate::watch::message::Departure;
-use crate::watch::{Action, Activity, Loss, Message};
+use crate::watch::{Action, Activity, Loss, Message, Silence};
 use crate::{Error, ErrorKind, Rank};
 use std::time::Duration;
 
@@ -89,7 +89,7 @@ impl HealthMonitor {
         let (name, place) = (self.naming.one(rank), local.location(rank));
         let fate = match loss {
             Loss::Broken(why) => format!("is unreachable: {why}"),
-            _ => "died: it was killed, or it crashed".into(),
+            _ => Silence::Dead.describe().into(),
         };
         self.naming.error(ErrorKind::PeerLost, format_args!("{name}, {place}, {fate}"))
     }

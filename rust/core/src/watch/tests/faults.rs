@@ -62,6 +62,32 @@ fn thousands_that_time_out_together_hold_one_inquiry() {
 }
 
 #[test]
+fn a_timeout_shows_where_the_missing_ranks_stand() {
+    let mut world = World::new(100);
+    (0..100).for_each(|rank| world.stand_at(rank, 10));
+    [(7, 20), (8, 20), (50, 30)].into_iter().for_each(|(rank, line)| world.stand_at(rank, line));
+    time_out_without(&mut world, &[7, 8, 50]);
+    world.pass(50);
+    world.expect(&[
+        "Python stack of rank 50:\n    main thread: train.py:30 in f\n      called from main.py:2",
+        "Python stack of ranks 7, 8:\n    main thread: train.py:20 in f",
+        "Python stack of rank 0:\n    main thread: train.py:10 in f",
+    ]);
+}
+
+#[test]
+fn with_no_rank_missing_a_timeout_shows_where_all_stand() {
+    let mut world = World::new(3);
+    (0..3).for_each(|rank| world.stand_at(rank, 10 + rank as u32 % 2));
+    time_out_without(&mut world, &[]);
+    world.pass(50);
+    world.expect(&[
+        "of rank 1:\n    main thread: train.py:11",
+        "of ranks 0, 2:\n    main thread: train.py:10",
+    ]);
+}
+
+#[test]
 fn each_side_of_a_partition_names_the_other() {
     let mut world = World::new(64);
     world.states[40..].fill(State::CutOff);

@@ -5,4 +5,5 @@ mod blobs;
 mod faults;
 mod mismatches;
 mod set_up;
+mod status;
 mod world;

@@ -24,6 +24,10 @@ pub struct Node {
     pub blobs: Vec<(Rank, Blob)>,
     pub compared: usize,
     pub sent: usize,
+    pub bytes_sent: usize,
+    pub stack: Stack,
+    pub status: Option<JobStatus>,
+    naming: Arc<Naming>,
 }
 
 pub struct World {
@@ -39,6 +43,9 @@ struct View<'a> {
     journal: &'a SharedJournal,
     elsewhere: &'a Option<Elsewhere>,
     states: &'a [State],
+    naming: &'a Naming,
+    stack: &'a Stack,
+    failure: &'a Option<Error>,
 }
 
 impl Environment for View<'_> {
@@ -56,6 +63,17 @@ impl Environment for View<'_> {
 
     fn elsewhere(&self) -> Option<Elsewhere> {
         self.elsewhere.clone()
+    }
+
+    fn stack(&self) -> Stack {
+        self.stack.clone()
+    }
+
+    fn report(&self) -> Report {
+        let (naming, journal, failure) = (self.naming, self.journal, self.failure.as_ref());
+        let mut report = Report::of(&[GroupView { id: 1, naming, journal, failure }], self.now());
+        report.stack = self.stack();
+        report
     }
 
     fn probe(&self, rank: Rank) -> Silence {
@@ -99,12 +117,16 @@ impl World {
             blobs: Vec::new(),
             compared: 0,
             sent: 0,
+            bytes_sent: 0,
+            stack: Stack::default(),
+            status: None,
+            naming: naming(rank, size),
         };
         let (nodes, states) = ((0..size).map(node).collect(), vec![State::Running; size]);
         let mut world = Self { nodes, states, time: Duration::ZERO, in_flight: Vec::new() };
         (0..size).for_each(|rank| world.drive(rank, |_, _| {}));
         world.pass(10);
-        world.nodes.iter_mut().for_each(|node| node.sent = 0);
+        world.nodes.iter_mut().for_each(|node| (node.sent, node.bytes_sent) = (0, 0));
         world
     }
 
@@ -128,6 +150,30 @@ impl World {
     pub fn time_out(&mut self, rank: Rank, device: DeviceKind, op: &Op) {
         let symptom = Symptom::stalled(device, Signature::of(op), TIMEOUT);
         self.drive(rank, |monitor, local| monitor.diagnose(symptom, local));
+    }
+
+    /// Puts the rank's main thread at `line` of the user's program, inside a library.
+    pub fn stand_at(&mut self, rank: Rank, line: u32) {
+        let frame = |file: &str, line| Frame { file: file.into(), line, function: "f".into() };
+        let frames = vec![
+            frame("/lib/python3.12/threading.py", 1),
+            frame("train.py", line),
+            frame("main.py", 2),
+        ];
+        self.nodes[rank].stack =
+            Stack::new(vec![RawThread { is_main: true, holds_gil: false, frames }]);
+    }
+
+    /// Asks through `rank`, and gives the answer with the milliseconds that it took.
+    pub fn status(&mut self, rank: Rank) -> (JobStatus, u32) {
+        self.drive(rank, |monitor, local| monitor.survey(local));
+        for milliseconds in 0..1100 {
+            if let Some(status) = self.nodes[rank].status.take() {
+                return (status, milliseconds);
+            }
+            self.pass(1);
+        }
+        panic!("no answer came");
     }
 
     pub fn leave(&mut self, rank: Rank) {
@@ -193,19 +239,44 @@ impl World {
     }
 
     pub fn drive(&mut self, rank: Rank, step: impl FnOnce(&mut HealthMonitor, &dyn Environment)) {
-        let Node { monitor, journal, elsewhere, failure, warnings, blobs, compared, sent } =
-            &mut self.nodes[rank];
-        step(monitor, &View { time: self.time, journal, elsewhere, states: &self.states });
+        let Node {
+            monitor,
+            journal,
+            elsewhere,
+            failure,
+            warnings,
+            blobs,
+            compared,
+            sent,
+            bytes_sent,
+            stack,
+            status,
+            naming,
+        } = &mut self.nodes[rank];
+        step(
+            monitor,
+            &View {
+                time: self.time,
+                journal,
+                elsewhere,
+                states: &self.states,
+                naming,
+                stack,
+                failure,
+            },
+        );
         for action in monitor.actions() {
             match action {
                 Action::Send(to, message) => {
                     *sent += 1;
+                    *bytes_sent += postcard::to_stdvec(&message).unwrap().len();
                     self.in_flight.push((rank, to, Ok(message)));
                 }
                 Action::Fail(error) => assert_eq!(failure.replace(error), None),
                 Action::Deliver(from, blob) => blobs.push((from, blob)),
                 Action::Compared(_) => *compared += 1,
                 Action::Warn(text) => warnings.push(text),
+                Action::Status(found) => *status = Some(*found),
                 Action::Close(_) | Action::Explain(_) => {}
             }
         }
