@@ -4,6 +4,8 @@ Installing it is enough: ``dist.init_process_group(backend="rsccl")`` needs no i
 """
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from rsccl import _register
@@ -40,5 +42,15 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module 'rsccl' has no attribute {name!r}")
 
 
+def _is_status_command() -> bool:
+    """`rsccl status` needs no torch, whose import would take longer than its answer."""
+    words = getattr(sys, "argv", [])
+    if words[1:2] != ["status"]:
+        return False
+    program = sys.orig_argv[-len(words)] if words[0] == "-m" else os.path.basename(words[0])
+    return program == "rsccl"
+
+
 # For programs that switch torch's own loading of plugins off.
-_register.autoload()
+if not _is_status_command():
+    _register.autoload()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rsccl import _compat, _options, _replace
+from rsccl import _compat, _hints, _options, _replace
 from rsccl._extension import native
 
 
@@ -21,12 +21,15 @@ def create(group: Any, pg_options: object) -> native.Backend:
         store = store.underlying_store
     if isinstance(store, dist.TCPStore):
         native.hint_master(store.host)
-    return native.Backend._join(_replace.served_name(), group, _options.translate(pg_options))
+    options = _options.translate(pg_options)
+    native.hint_next_group(*_hints.for_next_group())
+    return native.Backend._join(_replace.served_name(), group, options)
 
 
 @functools.cache
 def _prepare_process(pid: int) -> None:
     _compat.install()
+    _hints.describe_splits()
     # Children that multiprocessing forks exit without running atexit's handlers.
     is_spawned = multiprocessing.get_start_method(allow_none=True) == "spawn"
     if multiprocessing.parent_process() and not is_spawned:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 COMMANDS = {
     "bench": "time collectives on several backends, side by side",
     "doctor": "check this machine and this installation",
+    "status": "show what every rank of a running job is doing",
     "trace": "explain a failed or stalled job from its ranks' dumps",
     "tune": 'time the GPU all-reduce algorithms here, and save what "auto" should choose',
 }

@@ -4,6 +4,7 @@ Torch builds its own backends by name, so the group is made as "rsccl" and then 
 that was asked for. The same place mends what torch does differently once any plugin is installed.
 """
 
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -15,6 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+
+from rsccl import _hints
 
 _REPLACEABLE = ("nccl", "gloo")
 
@@ -43,7 +46,9 @@ def install() -> None:
 
     @functools.wraps(make_group)
     def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
-        return _make_group(make_group, inspect.signature(make_group).bind(*args, **kwargs))
+        call = inspect.signature(make_group).bind(*args, **kwargs)
+        with _hints.making(call.arguments, replaced_names()):
+            return _make_group(make_group, call)
 
     @functools.wraps(split_source)
     def get_split_source(*args: Any) -> Any:
@@ -53,6 +58,10 @@ def install() -> None:
 
     c10d._new_process_group_helper = new_process_group_helper
     c10d._get_split_source = get_split_source  # type: ignore[assignment]
+    # A bad setting is refused when a group is made.
+    with contextlib.suppress(ValueError):
+        for name in replaced_names():
+            _hints.watch_direct_use(name)
 
 
 def _make_group(make_group: Callable[..., Any], call: inspect.BoundArguments) -> Any:

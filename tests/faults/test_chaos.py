@@ -27,7 +27,7 @@ MOST_RANKS = 5
 KINDS_OF_FAULT = ["kill", "stop", "idle", "skip", "mismatch", "leave"]
 # For the faults that only a timeout can show. The others must not need one.
 SHORT_TIMEOUT = 2
-PATIENCE = 45
+LONGEST = 45
 
 
 @dataclasses.dataclass
@@ -120,9 +120,9 @@ def _clean_up(me):
 def _check_blame(trial, pid, outcomes):
     victim = f"rank {trial.victim}, pid {pid} on "
     if trial.fault in ("skip", "mismatch"):
-        expect(outcomes, "ranks disagree", f"rank {trial.victim}", within=PATIENCE)
+        expect(outcomes, "ranks disagree", f"rank {trial.victim}", within=LONGEST)
         return
-    expect(outcomes, within=PATIENCE)
+    expect(outcomes, within=LONGEST)
     state = {"kill": "died", "stop": "is stopped", "idle": "is alive[;,] (its|and has called)"}
     for message in (outcome.message for outcome in outcomes):
         # The first process that a message names is the one that it blames.
@@ -134,7 +134,7 @@ def _check_blame(trial, pid, outcomes):
 
 
 def _results(processes):
-    return [process.results(timeout=PATIENCE)[0] for process in processes]
+    return [process.results(timeout=LONGEST)[0] for process in processes]
 
 
 def _run(processes, trial, port):
@@ -160,7 +160,7 @@ def _run(processes, trial, port):
     _check_blame(trial, pid, outcomes)
     assert last - struck < PROMPT
     for process in others if trial.fault == "kill" else processes:
-        assert process.run(_clean_up, timeout=PATIENCE) == [{}]
+        assert process.run(_clean_up, timeout=LONGEST) == [{}]
     return last - struck
 
 

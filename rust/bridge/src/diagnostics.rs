@@ -1,4 +1,4 @@
-//! What `rsccl doctor` and `rsccl trace` ask of the engine.
+//! What `rsccl doctor` and `rsccl trace` ask of the engine, and what its messages need from Python.
 
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
@@ -35,7 +35,23 @@ fn nccl_version() -> PyResult<(i32, i32, i32)> {
     rsccl_engine::nccl_version().map_err(|error| PyOSError::new_err(error.message))
 }
 
+#[pyfunction]
+fn hint_next_group(description: Option<String>, may_be_mixed: bool) {
+    rsccl_control::hint_next_group(rsccl_control::GroupHints { description, may_be_mixed });
+}
+
+#[pyfunction]
+fn describe_group(name: &str, description: &str) {
+    rsccl_control::describe_group(name, description);
+}
+
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    // SAFETY: an import holds the GIL.
+    if !unsafe { rsccl_control::attach_to_python() } {
+        tracing::info!("messages will show no stacks: this Python's frames cannot be read");
+    }
+    module.add_function(wrap_pyfunction!(hint_next_group, module)?)?;
+    module.add_function(wrap_pyfunction!(describe_group, module)?)?;
     module.add("VERSION", rsccl_net::VERSION)?;
     module.add_function(wrap_pyfunction!(dump_trace, module)?)?;
     module.add_function(wrap_pyfunction!(trace_directory, module)?)?;

@@ -28,4 +28,5 @@ pub use hints::{GroupHints, describe_group, hint_next_group};
 pub use join::{Joining, join};
 pub use member::Member;
 pub use rsccl_core::watch::Ticket;
+pub use rsccl_stacks::attach as attach_to_python;
 pub use trace::{dump_trace, trace_directory};
