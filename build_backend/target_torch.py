@@ -19,7 +19,7 @@ LOCATE = "import importlib.util as u; print(u.find_spec('torch').origin)"
 
 def find_torch() -> Path | None:
     """The `torch` package folder, unless the installer has yet to install a supported one."""
-    if named := os.environ.get("RSCCL_TORCH_DIR"):
+    if named := os.path.expanduser(os.environ.get("RSCCL_TORCH_DIR", "").strip()):
         if not _is_supported(Path(named)):
             sys.exit(f"RSCCL_TORCH_DIR is {named}, which is no package folder of {REQUIREMENT}")
         return Path(named).resolve()

@@ -1,6 +1,8 @@
 // A backend's life: how it is made, configured and ended.
 #include "backend.h"
 
+#include <pybind11/pybind11.h>
+
 #include "errors.h"
 #include "store.h"
 
@@ -16,6 +18,21 @@ Backend::Backend(std::string name, rust::Box<ffi::Group> group, const rsccl::Opt
   options_->group_name = std::string(membership.name);
   options_->global_ranks_in_group.assign(membership.global_ranks.begin(),
                                          membership.global_ranks.end());
+}
+
+// Closing waits for pending work, and for callbacks that may need the GIL.
+Backend::~Backend() {
+  if (!Py_IsInitialized() || !PyGILState_Check()) {
+    return;
+  }
+  try {
+    pybind11::gil_scoped_release withoutGil;
+    shutdown();
+  } catch (const pybind11::error_already_set&) {
+    PyErr_SetInterrupt();  // A destructor cannot raise what Ctrl-C did, so the signal comes again.
+  } catch (const c10::Error& error) {
+    TORCH_WARN(error.what_without_backtrace());
+  }
 }
 
 c10::intrusive_ptr<Backend> Backend::join(std::string name, c10::intrusive_ptr<c10d::Store> store,

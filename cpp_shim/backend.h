@@ -22,6 +22,7 @@ class Backend final : public c10d::Backend {
 
   // `name` is the one that the program asked for.
   Backend(std::string name, rust::Box<ffi::Group> group, const rsccl::Options& options);
+  ~Backend() override;
 
   static c10::intrusive_ptr<Backend> join(std::string name, c10::intrusive_ptr<c10d::Store> store,
                                           ffi::Membership membership,

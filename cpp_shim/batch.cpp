@@ -64,7 +64,8 @@ void Batch::add(const Operation& operation) {
                              .factor = 1};
   // Only the forms that take one tensor pass the very same object for both sides.
   if (!inputs.empty() && inputs.data() == outputs.data()) {
-    descriptor.input = descriptor.output = addSide(operation, operation.output, dtype, Use::Both);
+    const Use use = operation.kind == ffi::Kind::Broadcast ? Use::Read : Use::Both;
+    descriptor.input = descriptor.output = addSide(operation, operation.output, dtype, use);
   } else {
     descriptor.input = addSide(operation, operation.input, dtype, Use::Read);
     descriptor.output = addSide(operation, operation.output, dtype, Use::Write);
@@ -109,10 +110,10 @@ ffi::Side Batch::addSide(const Operation& operation, const Side& side, at::Scala
 }
 
 size_t Batch::addressOf(const Operation& operation, const at::Tensor& tensor, Use use) {
+  if (use == Use::Read) {
+    readOnly.push_back(tensor);
+  }
   if (tensor.numel() == 0) {
-    if (use == Use::Read) {
-      holdings.others.push_back(tensor);  // The profiler lists every input.
-    }
     return 0;
   }
   const bool isContiguous = tensor.is_contiguous();
@@ -124,9 +125,7 @@ size_t Batch::addressOf(const Operation& operation, const at::Tensor& tensor, Us
                                                               : tensor.mutable_data_ptr());
   const bool isAligned = (addr & (std::min<size_t>(tensor.itemsize(), 8) - 1)) == 0;
   if (isContiguous && isAligned && !tensor.is_conj() && !tensor.is_neg()) {
-    if (use == Use::Read) {
-      holdings.others.push_back(tensor);
-    }
+    (use == Use::Read ? holdings.otherMemory : holdings.resultMemory).push_back(tensor.storage());
     return addr;
   }
   const auto standIn = at::empty(tensor.sizes(), tensor.options());
@@ -134,12 +133,13 @@ size_t Batch::addressOf(const Operation& operation, const at::Tensor& tensor, Us
     RSCCL_REQUIRE(!ffi::overlaps_itself(slice(tensor.sizes()), slice(tensor.strides())),
                   "an output of shape ", tensor.sizes(), " and strides ", tensor.strides(),
                   " overlaps itself; clone() it first");
-    holdings.standIns.emplace_back(tensor, standIn);
+    holdings.standIns.emplace_back(tensor.tensor_data(), standIn);
+    holdings.resultMemory.push_back(tensor.storage());
   }
   if (use != Use::Write) {
     copyValues(standIn, tensor);
   }
-  holdings.others.push_back(standIn);
+  holdings.otherMemory.push_back(standIn.storage());
   return reinterpret_cast<size_t>(standIn.mutable_data_ptr());
 }
 
@@ -153,8 +153,9 @@ void Batch::setFactor(ffi::Descriptor& descriptor, const c10d::ReduceOp& reduce,
     descriptor.factor = given->double_factor;
   } else if (factor.is_cuda() && factor.device() == device && c10::elementSize(real) > 1) {
     // Reading it here would wait for the GPU.
-    holdings.others.push_back(factor.detach().to(real));
-    descriptor.factor_addr = reinterpret_cast<size_t>(holdings.others.back().const_data_ptr());
+    const auto converted = factor.detach().to(real);
+    holdings.otherMemory.push_back(converted.storage());
+    descriptor.factor_addr = reinterpret_cast<size_t>(converted.const_data_ptr());
   } else {
     descriptor.factor = factor.item<double>();
   }
@@ -162,8 +163,8 @@ void Batch::setFactor(ffi::Descriptor& descriptor, const c10d::ReduceOp& reduce,
 
 size_t Batch::allocate(size_t bytes) const {
   const auto options = at::TensorOptions(at::kByte).device(device.value_or(at::kCPU));
-  holdings.others.push_back(at::empty({static_cast<int64_t>(bytes)}, options));
-  return reinterpret_cast<size_t>(holdings.others.back().mutable_data_ptr());
+  holdings.otherMemory.push_back(at::empty({static_cast<int64_t>(bytes)}, options).storage());
+  return reinterpret_cast<size_t>(holdings.otherMemory.back().mutable_data());
 }
 
 }  // namespace rsccl

@@ -14,6 +14,7 @@
 namespace rsccl {
 
 using Tensors = c10::SmallVector<at::Tensor, 2>;
+using Storages = c10::SmallVector<c10::Storage, 2>;
 
 // One tensor, a tensor for each rank, or one tensor that `splits` divides by rows.
 struct Side {
@@ -39,14 +40,17 @@ struct Operation {
   bool keepsLoss = false;
 };
 
-// The tensors that a call needs until it is over.
+// What a call needs until it is over. A tensor can be given other memory meanwhile, as by
+// `x.data = other`, so it is the storages that keep the memory alive.
 struct Holdings {
   // Gives the outputs that had stand-ins their values.
   void copyBack() const;
 
   Tensors results;
-  Tensors others;
-  // Each output that has a stand-in, and the stand-in.
+  Storages resultMemory;
+  // That of the inputs, the stand-ins and the scratch space.
+  Storages otherMemory;
+  // For each output that has a stand-in, a view of it as it was passed, and the stand-in.
   c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 0> standIns;
 };
 
@@ -62,6 +66,8 @@ class Batch final : public ffi::Scratch {
   mutable Holdings holdings;
   // What torch's flight recorder has yet to see.
   std::vector<LoggedOperation> logged;
+  // For the profiler.
+  Tensors readOnly;
 
  private:
   enum class Use { Read, Write, Both };

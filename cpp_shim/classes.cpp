@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "backend.h"
+#include "callers.h"
 #include "direct.h"
 #include "errors.h"
 
@@ -110,6 +111,7 @@ void addBackend(py::module_& module) {
   };
   Class<Backend, c10d::Backend> backend(module, "Backend");
   addDirectCalls(backend);
+  module.def("wanting_work", wantingWork);
   backend.def_static("_join", join, WithoutGil())
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def_property("bound_device_id", &Backend::getBoundDeviceId, &Backend::setBoundDeviceId)

@@ -160,9 +160,14 @@ Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
 }
 
 // Every barrier names all the ranks that did not come.
-void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool) {
+void Backend::monitoredBarrier(const c10d::BarrierOptions& opts, bool waitAllRanks) {
   const auto timeout = opts.timeout.count() == 0 ? Milliseconds(1) : opts.timeout;
-  runNow(Operation{Kind::Barrier}, {OpType::BARRIER, false, timeout});
+  try {
+    runNow(Operation{Kind::Barrier}, {OpType::BARRIER, false, timeout});
+  } catch (const c10::DistBackendError& error) {
+    const std::string phrase(group_->monitored_barrier_phrase(opts.timeout.count(), waitAllRanks));
+    throw c10::DistBackendError(error.what_without_backtrace() + ("\n" + phrase));
+  }
 }
 
 }  // namespace rsccl

@@ -42,8 +42,8 @@ Backend::WorkPtr Backend::submitProfiled(Batch& batch, const Manner& manner,
                                          at::StepCallbacks callbacks) {
   const auto& first = batch.descriptors[0];
   const std::string name(ffi::operation_name(first.kind));
-  const auto& [results, others, standIns] = batch.holdings;
-  const auto& shown = others.empty() ? results : others;
+  const auto& results = batch.holdings.results;
+  const auto& shown = batch.readOnly.empty() ? results : batch.readOnly;
   const std::vector<at::Tensor> inputs(shown.begin(), shown.end());
   const std::vector<at::Tensor> outputs(results.begin(), results.end());
   const auto splitsOf = [&](const ffi::Side& side) {

@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "backend.h"
+#include "callers.h"
 #include "errors.h"
 
 namespace rsccl {
@@ -76,7 +77,7 @@ Backend::WorkPtr Backend::launch(Batch& batch, const Manner& manner,
   if (device.is_cuda() && kind != ffi::Kind::Send && kind != ffi::Kind::Recv) {
     publishComm(device.index());
   }
-  if (handle == nullptr) {
+  if (handle == nullptr && !(device.is_cpu() && callerWantsWork())) {
     batch.holdings.copyBack();
     return nullptr;
   }

@@ -2,6 +2,7 @@
 
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
@@ -85,31 +86,21 @@ ffi::Category Work::poll() const { return handle_ ? (*handle_)->poll() : ffi::Ca
 void Work::conclude() {
   const auto status = poll();
   if (device_.is_cpu()) {
-    // Tensors may take the GIL when they go, so they go after every lock is released.
+    // Memory may take the GIL when it goes, so it goes after every lock is released.
     Holdings spent;
     c10::call_once(copiedBack_, [&] {
       if (status == ffi::Category::Fine) {
         holdings_.copyBack();
       }
-      spent.others = std::move(holdings_.others);
+      spent.otherMemory = std::move(holdings_.otherMemory);
       spent.standIns = std::move(holdings_.standIns);
       range_.reset();
     });
   }
-  const auto claim = [&](Promise& promise) {
-    std::lock_guard lock(mutex_);
-    return promise.future && !std::exchange(promise.isClaimed, true);
-  };
-  if (claim(status_)) {
-    status_.future->markCompleted(static_cast<uint8_t>(workResult(status)));
-  }
-  if (!claim(tensors_)) {
-    return;
-  }
-  if (status == ffi::Category::Fine) {
-    tensors_.future->markCompleted(result());
-  } else {
-    tensors_.future->setError(exception());
+  std::unique_lock lock(mutex_);
+  if (status_ && !std::exchange(isStatusClaimed_, true)) {
+    lock.unlock();
+    status_->markCompleted(static_cast<uint8_t>(workResult(status)));
   }
 }
 
@@ -118,7 +109,8 @@ bool Work::isCompleted() {
     return false;
   }
   conclude();
-  return true;
+  // A callback that polls would hold up the very future that it waits for.
+  return !callbacksToWaitFor() || ffi::is_in_callback();
 }
 
 bool Work::isSuccess() const { return exception() == nullptr; }
@@ -156,6 +148,10 @@ bool Work::await(std::chrono::milliseconds timeout) {
   if (handle_ && (device_.is_cpu() || timeout.count() > 0)) {
     engine([&] { (*handle_)->wait(timeout.count()); });
     conclude();
+    // As on gloo, the work's future is complete on return, and its callbacks have run.
+    if (const auto* ran = callbacksToWaitFor()) {
+      engine([&] { ran->wait((timeout.count() > 0 ? timeout : getTimeout()).count()); });
+    }
   }
   synchronize();
   return true;
@@ -167,13 +163,13 @@ void Work::synchronize() {
   }
   const auto stream = currentStream(device_);
   orderBefore(stream);
-  Tensors spent;
+  Storages spent;
   std::lock_guard lock(mutex_);
   // This costs nothing on the stream that allocated a tensor, and delays its reuse on any other.
   recordUse(stream);
   isFollowed_ = true;
   if (isTorchMemory()) {
-    spent = std::move(holdings_.others);
+    spent = std::move(holdings_.otherMemory);
   }
 }
 
@@ -181,7 +177,7 @@ void Work::blockCurrentStream() { wait(); }
 
 void Work::orderBefore(c10::Stream stream) {
   if (handle_) {
-    engine([&] { (*handle_)->order_before(reinterpret_cast<size_t>(stream.native_handle())); });
+    engine([&] { (*handle_)->order_stream(reinterpret_cast<size_t>(stream.native_handle())); });
   }
   if (epilogue_) {
     epilogue_->first.block(stream);
@@ -205,47 +201,85 @@ c10::Stream Work::streamAfter() {
   return stream;
 }
 
-// Memory from elsewhere, by DLPack for one, is safe only while its tensor is held.
+// Memory from elsewhere, by DLPack for one, is safe only while it is held.
 bool Work::isTorchMemory() const {
-  const auto isTorchs = [](const at::Tensor& tensor) {
-    return !tensor.has_storage() || tensor.storage().allocator() != nullptr;
-  };
-  return std::ranges::all_of(holdings_.results, isTorchs) &&
-         std::ranges::all_of(holdings_.others, isTorchs);
+  const auto isTorchs = [](const c10::Storage& storage) { return storage.allocator() != nullptr; };
+  return std::ranges::all_of(holdings_.resultMemory, isTorchs) &&
+         std::ranges::all_of(holdings_.otherMemory, isTorchs);
 }
 
 void Work::recordUse(c10::Stream stream) const {
-  for (const auto* tensors : {&holdings_.results, &holdings_.others}) {
-    for (const auto& tensor : *tensors) {
-      if (tensor.has_storage()) {
-        cuda().recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
-      }
+  for (const auto* storages : {&holdings_.resultMemory, &holdings_.otherMemory}) {
+    for (const auto& storage : *storages) {
+      cuda().recordDataPtrOnStream(storage.data_ptr(), stream);
     }
   }
 }
 
-Work::Future Work::promise(Promise& promise, const c10::TypePtr& type) {
+Work::Future Work::cpuFuture(const c10::TypePtr& type) {
+  // A callback that is added to a complete future runs at once, so none may be ahead of it.
+  const bool isDue = !handle_ || (poll() != ffi::Category::Pending && (*handle_)->is_next());
   {
     std::lock_guard lock(mutex_);
-    if (promise.future) {
-      return promise.future;
+    if (tensors_) {
+      return tensors_;
     }
-    promise.future = c10::make_intrusive<c10::ivalue::Future>(type);
+    tensors_ = c10::make_intrusive<c10::ivalue::Future>(type);
+    if (!isDue) {
+      callbacksRan_ = ffi::new_latch();
+      hasLateFuture_ = true;
+    }
+  }
+  if (isDue) {
+    completeCpuFuture();
+    return tensors_;
+  }
+  // Waiting for a future does not pass through here, so asking for one counts as the wait.
+  (*handle_)->start_timeout();
+  whenFinished([](Work& self) {
+    const auto open = c10::make_scope_exit([&] { (*self.callbacksRan_)->open(); });
+    self.completeCpuFuture();
+  });
+  return tensors_;
+}
+
+void Work::completeCpuFuture() {
+  conclude();
+  if (const auto error = exception()) {
+    tensors_->setError(error);
+  } else {
+    tensors_->markCompleted(result());
+  }
+}
+
+const ffi::Latch* Work::callbacksToWaitFor() const {
+  if (!hasLateFuture_ || (*callbacksRan_)->is_open()) {
+    return nullptr;
+  }
+  // This thread may be running one of them.
+  return ffi::is_in_callback() && tensors_->completed() ? nullptr : &**callbacksRan_;
+}
+
+Work::Future Work::getFutureResult() {
+  {
+    std::lock_guard lock(mutex_);
+    if (status_) {
+      return status_;
+    }
+    status_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
   }
   if (poll() == ffi::Category::Pending) {
     whenFinished(&Work::conclude);
   } else {
     conclude();
   }
-  return promise.future;
+  return status_;
 }
-
-Work::Future Work::getFutureResult() { return promise(status_, c10::AnyEnumType::get()); }
 
 Work::Future Work::getFuture() {
   const auto type = c10::ListType::ofTensors();
   if (device_.is_cpu()) {
-    return promise(tensors_, type);
+    return cpuFuture(type);
   }
   // A CUDA future is complete at once, and carries an event of the current stream to its users.
   auto future = c10::make_intrusive<c10::ivalue::Future>(type, std::vector{device_});

@@ -47,16 +47,12 @@ class Work final : public c10d::Work {
  private:
   using Future = c10::intrusive_ptr<c10::ivalue::Future>;
 
-  // A future that is made on request and completed by whoever first sees the work finished.
-  struct Promise {
-    Future future;
-    bool isClaimed = false;
-  };
-
   bool await(std::chrono::milliseconds timeout);
   bool waitProfiled(std::chrono::milliseconds timeout);
   ffi::Category poll() const;
-  Future promise(Promise& promise, const c10::TypePtr& type);
+  Future cpuFuture(const c10::TypePtr& type);
+  void completeCpuFuture();
+  const ffi::Latch* callbacksToWaitFor() const;
   void conclude();
   void orderBefore(c10::Stream stream);
   c10::Stream streamAfter();
@@ -71,10 +67,17 @@ class Work final : public c10d::Work {
   c10::once_flag copiedBack_;  // The standard one makes a system call.
   // The end of what torch itself runs on the GPU after the engine's part, and its stream.
   std::optional<std::pair<c10::Event, c10::Stream>> epilogue_;
-  // The allocator knows of a stream that follows the work, so the tensors may go at any time.
+  // The allocator knows of a stream that follows the work, so the memory may go at any time.
   std::atomic<bool> isFollowed_ = false;
-  Promise tensors_;
-  Promise status_;
+  // Made on request, and completed in its turn among the group's callbacks.
+  Future tensors_;
+  // Opens when the callbacks of `tensors_` have run. Absent if it was complete from the start.
+  std::optional<rust::Box<ffi::Latch>> callbacksRan_;
+  std::atomic<bool> hasLateFuture_ = false;
+  // Made on request, and completed by whoever first sees the work finished. Recorders follow every
+  // call with it, so it holds up no wait and starts no timeout.
+  Future status_;
+  bool isStatusClaimed_ = false;
 };
 
 }  // namespace rsccl

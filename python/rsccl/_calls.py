@@ -91,7 +91,9 @@ class Call(NamedTuple):
             raise ValueError(f"rsccl: {self.name}: the arrays mix libraries or devices on a GPU")
         foreign = next(iter(streams), None)
         with _arrays.on(foreign):
-            written = _as_tensors(output, written=True)
+            # In place, a broadcast's root only reads.
+            is_written = input is not output or self.name != "broadcast"
+            written = _as_tensors(output, written=is_written)
             read = written if input is output else _as_tensors(input, written=False)
             tensors = _arrays_of(written) + _arrays_of(read)
             if not tensors or not tensors[0].is_cuda:

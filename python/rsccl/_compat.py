@@ -5,6 +5,8 @@ They are wrapped when the first rsccl group is made, and do as before for every 
 
 import functools
 import os
+import re
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -13,7 +15,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from rsccl._extension import native
 from rsccl._replace import is_ours
+
+# The methods of groups and backends, under the names of every version of torch.
+_COLLECTIVE = re.compile("_?(all_?)?(reduce|gather|scatter|broadcast|to_?all|barrier)")
 
 
 def _backends(group: Any) -> list[Any]:
@@ -34,7 +40,8 @@ def _monitored_barrier(
         return original(group, timeout, wait_all_ranks)
     if isinstance(timeout, int | float):
         timeout = timedelta(seconds=timeout)
-    ours[0].monitored_barrier(ours[0].options._timeout if timeout is None else timeout)
+    timeout = ours[0].options._timeout if timeout is None else timeout
+    ours[0].monitored_barrier(timeout, wait_all_ranks)
 
 
 def _set_pg_timeout(original: Callable[..., None], timeout: timedelta, group: Any = None) -> None:
@@ -76,8 +83,43 @@ def _sequence_number(original: Callable[[Any], int], group: Any) -> int:
     return original(group)
 
 
+def _register_comm_hook(original: Callable[..., None], reducer: Any, state: Any, hook: Any) -> None:
+    """PowerSGD calls collectives from callbacks. On the CPU those would race the next bucket's, so
+    each bucket is finished first. On a GPU callbacks run at once anyway."""
+
+    def in_turn(state: Any, bucket: dist.GradBucket) -> Any:
+        future = hook(state, bucket)
+        if bucket.buffer().is_cpu:
+            future.wait()
+        return future
+
+    power_sgd = sys.modules.get("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook")
+    races = power_sgd is not None and isinstance(state, power_sgd.PowerSGDState)
+    races = races and any(map(is_ours, _backends(state.process_group)))
+    original(reducer, state, in_turn if races else hook)
+
+
+def _let_callbacks_pass_a_waiting_one() -> None:
+    """rsccl cannot otherwise tell a callback that waits for a future from one that is slow."""
+    futures: Any = torch._C.Future
+    original = futures.wait
+
+    @functools.wraps(original)
+    def wait(self: Any) -> Any:
+        native.wait_in_turn(self)
+        return original(self)
+
+    futures.wait = wait
+
+
+def _give_direct_callers_work() -> None:
+    for kind in (dist.ProcessGroup, native.Backend):
+        for name in filter(_COLLECTIVE.match, dir(kind)):
+            setattr(kind, name, native.wanting_work(getattr(kind, name)))
+
+
 def _wrap(name: str, extension: Callable[..., Any]) -> None:
-    original = getattr(c10d, name)
+    original = getattr(c10d, name, None) or getattr(dist, name)
     wrapper = functools.wraps(original)(lambda *args, **kw: extension(original, *args, **kw))
     for module in (c10d, dist):
         if getattr(module, name, None) is original:
@@ -97,6 +139,9 @@ def choose_flight_recorder() -> None:
 def install() -> None:
     _wrap("_create_shrunk_process_group", _create_shrunk_process_group)
     _wrap("monitored_barrier", _monitored_barrier)
+    _wrap("_register_comm_hook", _register_comm_hook)
+    _let_callbacks_pass_a_waiting_one()
+    _give_direct_callers_work()
     if not hasattr(dist, "set_timeout"):
         groups: Any = dist.ProcessGroup
         numbered = groups._get_sequence_number_for_group

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch.multiprocessing.spawn import ProcessException
 
-from rsccl import _launcher
+from rsccl import _launcher, _paths
 from rsccl._bench.replay import Replay
 from rsccl._communicator import Communicator
 from rsccl._extension import native
@@ -36,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mps", action="store_true", help="for jobs that share a GPU under MPS")
     parser.add_argument("--largest", type=int, default=256, metavar="MIB", help="default: 256")
     parser.add_argument(
-        "--output", type=Path, help="default: the file that jobs read (see RSCCL_TUNING_FILE)"
+        "--output",
+        type=_paths.expanded,
+        help="default: the file that jobs read (see RSCCL_TUNING_FILE)",
     )
 
 

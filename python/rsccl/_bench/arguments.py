@@ -6,6 +6,7 @@ import argparse
 import math
 import re
 from collections.abc import Callable, Collection
+from os.path import expanduser
 
 from rsccl._bench.operations import OPERATIONS
 
@@ -57,8 +58,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=_seconds, default=0.05, help="length of a turn (default: %(default)s)")
     add("--timeout", type=_seconds, default=120.0, help="of the groups (default: %(default)s s)")
     add("--mps", action="store_true", help="let ranks that share a GPU run side by side")
-    add("--json", metavar="FILE", help="also write the results as JSON; - replaces the table")
-    add("--plot", metavar="FILE", help="also draw latency over size, as .svg, .png or .pdf")
+    add(
+        "--json",
+        type=expanduser,
+        metavar="FILE",
+        help="also write the results as JSON; - replaces the table",
+    )
+    add(
+        "--plot",
+        type=expanduser,
+        metavar="FILE",
+        help="also draw latency over size, as .svg, .png or .pdf",
+    )
 
 
 def parse_sizes(text: str) -> list[int]:

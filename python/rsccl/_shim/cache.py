@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from rsccl import _paths
 from rsccl._shim import compiler
 from rsccl._shim.compiler import BuildError, Torch
 
@@ -22,7 +23,7 @@ REMEDY = "set XDG_CACHE_HOME to a folder that can be written"
 
 def default_folder() -> Path:
     try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rsccl", "shims")
+        return Path(_paths.from_env("XDG_CACHE_HOME") or Path.home() / ".cache", "rsccl", "shims")
     except RuntimeError:
         raise BuildError(f"there is no home folder to keep it in; {REMEDY}") from None
 

@@ -8,6 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+from rsccl import _paths
 from rsccl._trace import files, findings, origin, timeline
 from rsccl._trace.records import Group, Job, latest_job, without_copies
 
@@ -20,12 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths",
         nargs="*",
-        type=Path,
+        type=_paths.expanded,
         metavar="PATH",
         help="trace files, or directories of them (default: where rsccl writes them)",
     )
     parser.add_argument(
-        "--timeline", type=Path, metavar="FILE", help="write a timeline for ui.perfetto.dev"
+        "--timeline",
+        type=_paths.expanded,
+        metavar="FILE",
+        help="write a timeline for ui.perfetto.dev",
     )
 
 

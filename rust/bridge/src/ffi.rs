@@ -3,6 +3,7 @@
 // The generated glue has no safety comments of its own.
 #![allow(clippy::missing_safety_doc, clippy::undocumented_unsafe_blocks)]
 
+use crate::callbacks::{Latch, is_in_callback, new_latch};
 use crate::group::{Group, algorithm_code, check_options, dtype_code, join, operation_name};
 use crate::memory::Region;
 use crate::shim::set_interrupt;
@@ -174,6 +175,7 @@ mod bridge {
         fn sequence_number(&self) -> u64;
         fn status(&self) -> Category;
         fn is_usable(&self) -> bool;
+        fn monitored_barrier_phrase(&self, timeout_ms: i64, lists_all: bool) -> String;
         fn describe(&self) -> String;
         /// Negative if the group has used none.
         fn gpu(&self) -> i32;
@@ -200,9 +202,12 @@ mod bridge {
     extern "Rust" {
         type Work;
         fn poll(&self) -> Category;
-        /// Without a limit, unless it is positive.
+        /// Without a limit, unless it is positive. Running out of it fails only GPU work.
         fn wait(&self, limit_ms: i64) -> Result<()>;
-        fn order_before(&self, stream: usize) -> Result<()>;
+        fn start_timeout(&self);
+        /// Whether a callback that was added now would have no other ahead of it.
+        fn is_next(&self) -> bool;
+        unsafe fn order_stream(&self, stream: usize) -> Result<()>;
         fn own_stream(&self, stream: &mut usize) -> Result<bool>;
         /// Empty until the work is on all of them.
         fn streams(&self) -> Vec<usize>;
@@ -213,6 +218,15 @@ mod bridge {
         fn timeout_ms(&self) -> i64;
         fn sequence_number(&self) -> u64;
         fn on_finish(&self, callback: UniquePtr<Callback>);
+    }
+
+    extern "Rust" {
+        type Latch;
+        fn new_latch() -> Box<Latch>;
+        fn open(&self);
+        fn is_open(&self) -> bool;
+        fn wait(&self, limit_ms: i64) -> Result<()>;
+        fn is_in_callback() -> bool;
     }
 
     extern "Rust" {

@@ -3,6 +3,7 @@
 use crate::failure::{Failure, category, guarded};
 use crate::ffi::{self, Callback, Category, Descriptor, Scratch, Side, Span};
 use crate::memory::Region;
+use crate::phrases;
 use crate::timeouts::{positive_millis, timeout};
 use crate::work::Work;
 use cxx::UniquePtr;
@@ -171,6 +172,10 @@ impl Group {
 
     pub fn status(&self) -> Category {
         self.0.failure().map_or(Category::Fine, category)
+    }
+
+    pub fn monitored_barrier_phrase(&self, timeout_ms: i64, lists_all: bool) -> String {
+        phrases::of_monitored_barrier(self.0.failure(), self.0.rank(), timeout_ms, lists_all)
     }
 
     pub fn is_usable(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The engine as a Python extension that knows nothing of torch. `ffi` joins it to a C++ shim, which
 //! is a library of its own, and this file to Python.
 
+mod callbacks;
 mod diagnostics;
 mod failure;
 mod ffi;
@@ -8,6 +9,7 @@ mod group;
 mod logging;
 mod memory;
 mod nvshmem;
+mod phrases;
 mod python;
 mod raw_nccl;
 mod shim;
@@ -54,6 +56,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(compile_kernels, module)?)?;
     module.add_class::<subgroups::SubgroupNames>()?;
     tuning::add_to(module)?;
+    module.add_function(wrap_pyfunction!(callbacks::wait_in_turn, module)?)?;
     diagnostics::add_to(module)?;
     nvshmem::add_to(module)?;
     raw_nccl::add_to(module)?;

@@ -28,6 +28,6 @@ where
 pub fn start() -> rsccl_engine::Result<()> {
     let logger = tracing_subscriber::fmt().with_max_level(rsccl_engine::log_level()?);
     // It fails only if this extension was initialised before.
-    let _ = logger.with_writer(std::io::stderr).event_format(LogFormat).try_init();
+    let _ = logger.with_writer(|| rsccl_os::stderr::Stderr).event_format(LogFormat).try_init();
     Ok(())
 }

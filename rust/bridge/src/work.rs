@@ -18,11 +18,27 @@ impl Work {
     }
 
     pub fn wait(&self, limit_ms: i64) -> Result<(), Failure> {
-        guarded(|| self.0.wait(positive_millis(limit_ms)).map(drop))
+        let wait = || match positive_millis(limit_ms) {
+            // The shim holds the buffers for as long as the call runs.
+            Some(limit) if self.0.is_on_host() => self.0.wait_for(limit),
+            limit => self.0.wait(limit),
+        };
+        guarded(wait).map(drop)
     }
 
-    pub fn order_before(&self, stream: usize) -> Result<(), Failure> {
-        guarded(|| self.0.order_before(Stream(stream)))
+    pub fn start_timeout(&self) {
+        self.0.start_timeout();
+    }
+
+    pub fn is_next(&self) -> bool {
+        self.0.is_next()
+    }
+
+    /// # Safety
+    /// As for [`rsccl_engine::Work::order_stream`].
+    pub unsafe fn order_stream(&self, stream: usize) -> Result<(), Failure> {
+        // SAFETY: the conditions are the same.
+        guarded(|| unsafe { self.0.order_stream(Stream(stream)) })
     }
 
     pub fn own_stream(&self, stream: &mut usize) -> Result<bool, Failure> {

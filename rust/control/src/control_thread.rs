@@ -4,7 +4,6 @@ use crate::failure::fail;
 use crate::joiner::Joiner;
 use crate::manager::{ConnectionManager, WAKER};
 use crate::peer_info::MemberId;
-use crate::per_process::PerProcess;
 use crate::process::{Health, Process};
 use crate::record::REGISTRY;
 use crate::runner::{Notice, Runner};
@@ -14,13 +13,14 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use parking_lot::{Condvar, Mutex};
 use rsccl_core::watch::{Environment, HealthMonitor, JobStatus, TICK};
-use rsccl_core::{Error, Result};
+use rsccl_core::{Error, Result, Symptom};
+use rsccl_os::{PerProcess, descriptor, thread};
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak, mpsc};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// How long the last departure notices may take to arrive.
@@ -57,17 +57,19 @@ impl ControlThread {
     pub fn acquire() -> Result<Arc<Self>> {
         static CURRENT: PerProcess<Mutex<Weak<ControlThread>>> = PerProcess::new();
         let mut current = CURRENT.get().lock();
-        let control = current.upgrade().map_or_else(|| Self::start().map(Arc::new), Ok)?;
+        let running = current.upgrade().filter(|it| it.thread.iter().all(|it| !it.is_finished()));
+        let control = running.map_or_else(|| Self::start().map(Arc::new), Ok)?;
         *current = Arc::downgrade(&control);
         Ok(control)
     }
 
     fn start() -> Result<Self> {
         let failed = |cause| Error::system("starting the control thread", cause);
-        let poll = Poll::new().map_err(failed)?;
-        let waker = Waker::new(poll.registry(), WAKER).map_err(failed)?;
+        let poll = descriptor::open(Poll::new).map_err(failed)?;
+        let waker = descriptor::open(|| Waker::new(poll.registry(), WAKER)).map_err(failed)?;
+        let registry = descriptor::open(|| poll.registry().try_clone()).map_err(failed)?;
         let state = State {
-            manager: ConnectionManager::new(poll.registry().try_clone().map_err(failed)?)?,
+            manager: ConnectionManager::new(registry)?,
             joiners: HashMap::new(),
             runners: HashMap::new(),
             notices: Vec::new(),
@@ -86,9 +88,9 @@ impl ControlThread {
         let status = status
             .inspect_err(|cause| tracing::info!("`rsccl status` cannot ask here: {cause}"))
             .ok();
-        let theirs = shared.clone();
-        let builder = thread::Builder::new().name("rsccl-control".into());
-        let thread = builder.spawn(move || theirs.run(poll, status)).map_err(failed)?;
+        let (theirs, failing) = (shared.clone(), shared.clone());
+        let on_panic = move |error| failing.fail_all(&error);
+        let thread = thread::spawn("control", move || theirs.run(poll, status), on_panic)?;
         Ok(Self { shared, waker, thread: Some(thread) })
     }
 
@@ -125,10 +127,7 @@ impl Drop for ControlThread {
     fn drop(&mut self) {
         self.shared.state.lock().closing_since = Some(Instant::now());
         let _ = self.waker.wake();
-        // A failure's callback may drop the last group on the control thread itself.
-        if let Some(thread) = self.thread.take_if(|it| it.thread().id() != thread::current().id()) {
-            let _ = thread.join();
-        }
+        self.thread.take().into_iter().for_each(thread::join);
     }
 }
 
@@ -151,6 +150,19 @@ impl Shared {
             }
         }
         result
+    }
+
+    /// Fails every group, and tells their other ranks if the state that a panic left allows it.
+    fn fail_all(&self, error: &Error) {
+        let tell = |State { manager, runners, notices, .. }: &mut State| {
+            for runner in runners.values_mut() {
+                let symptom = Symptom::Known(error.clone());
+                runner.drive(manager, notices, |monitor, local| monitor.diagnose(symptom, local));
+            }
+        };
+        let _ = thread::contain_panic(|| self.with(tell));
+        let records = REGISTRY.get().groups.lock().clone();
+        records.iter().for_each(|record| fail(record, record.naming.own(error)));
     }
 
     fn run(self: Arc<Self>, mut poll: Poll, status: Option<StatusSocket>) {

@@ -142,6 +142,10 @@ impl Attempt<'_> {
                 return Ok(outcome);
             }
             *self.set_up.missing.lock() = missing;
+            if self.control.with(|state| state.manager.reserve.is_exhausted()) {
+                let cause = rsccl_os::descriptor::limit_error();
+                return Err(Error::system("connecting to other ranks", cause));
+            }
             if must_call_roll {
                 let called = self.call_roll()?;
                 self.with(|Joiner { rendezvous, contacts, .. }| {

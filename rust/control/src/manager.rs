@@ -2,6 +2,7 @@
 
 use crate::connection::{Connection, Frame, Link};
 use crate::peer_info::{Contact, MemberId};
+use crate::reserve::Reserve;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use rsccl_core::watch::{Loss, Message};
@@ -52,6 +53,7 @@ pub struct ConnectionManager {
     touched: BTreeSet<Token>,
     last_token: Token,
     pub events: VecDeque<(Link, Event)>,
+    pub reserve: Reserve,
 }
 
 impl ConnectionManager {
@@ -72,6 +74,7 @@ impl ConnectionManager {
             touched: BTreeSet::new(),
             last_token: LISTENER,
             events: VecDeque::new(),
+            reserve: Reserve::new(),
         })
     }
 
@@ -196,7 +199,7 @@ impl ConnectionManager {
     }
 
     fn accept(&mut self) {
-        while let Ok(Some(stream)) = self.listener.accept() {
+        while let Ok(Some(stream)) = self.reserve.open(|| self.listener.accept()) {
             let unproved =
                 self.connections.iter().filter(|(_, it)| !it.is_proved() && it.dialed.is_none());
             if unproved.clone().count() >= MOST_UNPROVED
@@ -217,7 +220,8 @@ impl ConnectionManager {
         let from = self.members.get(&member).map_or(0, |member| member.rank);
         let claim = Claim { group: contact.node, from, to: contact.member as Rank };
         let handshake = Handshake::dial(claim, &contact.key);
-        let token = self.adopt(connect(&contact.endpoint)?, handshake, Some(contact.node))?;
+        let stream = self.reserve.open(|| connect(&contact.endpoint))?;
+        let token = self.adopt(stream, handshake, Some(contact.node))?;
         self.dialed.insert(contact.node, token);
         Ok(token)
     }
@@ -292,6 +296,8 @@ impl ConnectionManager {
                 self.events.push_back((*link, event()));
             }
         }
+        drop(connection);
+        self.reserve.take_back();
     }
 }
 

@@ -6,9 +6,10 @@ use crate::{Ticket, clock, trace};
 use parking_lot::Mutex;
 use rsccl_core::watch::{Blob, Environment, HealthMonitor};
 use rsccl_core::{
-    DeviceKind, Error, ErrorKind, Op, Rank, Result, SideChannel, Supervisor, Symptom,
+    DeviceKind, Error, ErrorKind, Op, Rank, Result, SideChannel, Signature, Supervisor, Symptom,
 };
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// Longer than any inquiry takes while the control thread runs.
@@ -47,6 +48,48 @@ impl Member {
     pub fn begin(&self, device: DeviceKind, op: &Op, timeout: Duration) -> Ticket {
         let stamp = clock::stamp();
         self.record.journal.lock().begin(device, op, timeout, stamp)
+    }
+
+    /// The same for an asynchronous call on the CPU. Nobody waits for a send or receive until
+    /// [`Member::set_awaited`] says so.
+    #[inline]
+    pub fn begin_async(&self, op: &Op, timeout: Duration) -> Ticket {
+        let stamp = clock::stamp();
+        let mut journal = self.record.journal.lock();
+        let ticket = journal.begin(DeviceKind::Cpu, op, timeout, stamp);
+        if op.kind.is_point_to_point() {
+            journal.set_awaited(ticket, None);
+        }
+        ticket
+    }
+
+    /// Records whether anyone waits for a send or receive from now on.
+    pub fn set_awaited(&self, ticket: Ticket, is_awaited: bool) {
+        let since = is_awaited.then(clock::stamp);
+        self.record.journal.lock().set_awaited(ticket, since);
+    }
+
+    /// Has the other ranks asked why this one is waiting, without waiting for their answers.
+    pub fn ask_why(&self) {
+        self.record.is_asked.store(true, Relaxed);
+    }
+
+    /// The error of a wait that gave up after `limit` and left `call` running. The group is well.
+    pub fn still_waiting(&self, call: Signature, limit: Duration, waiting_for: &[Rank]) -> Error {
+        let naming = &self.record.naming;
+        let whom =
+            if waiting_for.is_empty() { "its peers".into() } else { naming.all(waiting_for) };
+        let mut message = format!(
+            "the wait for {} timed out on {} after {limit:.1?}, waiting for {whom}. The call goes \
+             on, and can be waited for again.",
+            naming.translate(call),
+            naming.one(naming.rank),
+        );
+        let finding = self.record.finding.lock().clone();
+        if let Some((text, _)) = finding.filter(|(_, found)| found.elapsed() < limit) {
+            message += &format!("\n  {}", text.replace('\n', "\n  "));
+        }
+        naming.error(ErrorKind::Timeout, message)
     }
 
     /// Records that a call is over and did not fail the group. Calls may end in any order.

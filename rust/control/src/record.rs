@@ -4,12 +4,12 @@
 use crate::clock;
 use crate::comparison::Verdicts;
 use crate::inbox::Inbox;
-use crate::per_process::PerProcess;
 use parking_lot::Mutex;
 use rsccl_core::watch::{
     Elsewhere, FINDING_LASTS, Journal, Naming, STUCK_AFTER, SharedJournal, Timestamp,
 };
 use rsccl_core::{Completion, Error, Rank};
+use rsccl_os::PerProcess;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -97,7 +97,7 @@ impl Record {
         let others = activities.iter().filter(|(record, _)| !Arc::ptr_eq(record, self));
 
         // The call made last is the likeliest to be the one that holds up the caller.
-        let waits = others.flat_map(|(it, activity)| activity.waiting.iter().map(move |w| (it, w)));
+        let waits = others.flat_map(|(it, activity)| activity.awaited().map(move |w| (it, w)));
         let stuck = waits.filter(|(_, wait)| wait.age >= STUCK_AFTER);
         if let Some((record, wait)) = stuck.min_by_key(|(_, wait)| wait.age) {
             record.is_asked.store(true, Ordering::Relaxed);

@@ -1,10 +1,10 @@
 //! What this process tells other ranks of itself.
 
 use crate::clock;
-use crate::per_process::PerProcess;
 use crate::record::{REGISTRY, SetUp};
 use parking_lot::Mutex;
 use rsccl_core::watch::{GroupView, Report, Stack};
+use rsccl_os::PerProcess;
 use std::time::{Duration, Instant};
 
 /// One stall makes dozens of groups ask at once.

@@ -71,8 +71,8 @@ impl StatusSocket {
                 && Arc::strong_count(&self.clients) <= MOST_CLIENTS
             {
                 let (source, place) = (source.clone(), self.clients.clone());
-                let thread = std::thread::Builder::new().name("rsccl-status".into());
-                let _ = thread.spawn(move || drop((serve(&client, &*source), place)));
+                let answer = move || drop((serve(&client, &*source), place));
+                let _ = rsccl_os::thread::spawn("status", answer, drop);
             }
         }
     }

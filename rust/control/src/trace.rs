@@ -1,11 +1,11 @@
 //! Writes this process's record of recent operations, in the format that `rsccl trace` reads.
 
 use crate::clock;
-use crate::per_process::PerProcess;
 use crate::record::{REGISTRY, Record};
 use parking_lot::Mutex;
 use rsccl_core::watch::{Entry, NumberedCall, Timestamp};
 use rsccl_core::{Error, Rank, Result};
+use rsccl_os::{PerProcess, descriptor, path, thread};
 use serde::Serialize;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -67,8 +67,7 @@ struct Operation {
 /// Where traces go unless told otherwise: `RSCCL_TRACE_DIR`, else a directory of this user's among
 /// the temporary files.
 pub fn trace_directory() -> PathBuf {
-    let named = std::env::var_os("RSCCL_TRACE_DIR").filter(|value| !value.is_empty());
-    named.map_or_else(private_directory, PathBuf::from)
+    path::from_env("RSCCL_TRACE_DIR").unwrap_or_else(private_directory)
 }
 
 /// Writes the record of all of this process's groups, and returns the file's path.
@@ -93,7 +92,7 @@ pub fn dump_trace(directory: Option<&Path>) -> Result<PathBuf> {
         written_us: micros(written),
         groups: records.iter().map(|record| group(record, wall_time)).collect(),
     };
-    let directory = directory.map_or_else(trace_directory, Path::to_owned);
+    let directory = directory.and_then(path::from_user).unwrap_or_else(trace_directory);
     let path = directory.join(format!("rsccl-{}-{pid}.json", host.replace('/', "_")));
     write(&trace, &directory, &path)
         .map_err(|cause| Error::system(format_args!("writing {}", path.display()), cause))?;
@@ -144,16 +143,19 @@ fn write(trace: &Trace, directory: &Path, path: &Path) -> io::Result<()> {
     }
     fs::create_dir_all(directory)?;
     let partial = path.with_extension(format!("part{}", WRITES.fetch_add(1, Ordering::Relaxed)));
-    let written = File::create(&partial).map(BufWriter::new).and_then(|mut file| {
-        serde_json::to_writer(&mut file, trace)?;
-        file.flush()?;
-        fs::rename(&partial, path)
-    });
+    let written =
+        descriptor::open(|| File::create(&partial)).map(BufWriter::new).and_then(|mut file| {
+            serde_json::to_writer(&mut file, trace)?;
+            file.flush()?;
+            fs::rename(&partial, path)
+        });
     written.inspect_err(|_| drop(fs::remove_file(&partial)))
 }
 
 fn private_directory() -> PathBuf {
-    std::env::temp_dir().join(format!("rsccl-traces-{}", user()))
+    path::from_env("TMPDIR")
+        .unwrap_or_else(|| "/tmp".into())
+        .join(format!("rsccl-traces-{}", user()))
 }
 
 fn user() -> u32 {
@@ -174,8 +176,8 @@ impl Writer {
     pub fn request(&mut self) {
         self.is_wanted = true;
         if !self.is_running {
-            let builder = std::thread::Builder::new().name("rsccl-trace".into());
-            self.thread = builder.spawn(write_while_wanted).ok();
+            let on_panic = |_| WRITER.get().lock().is_running = false;
+            self.thread = thread::spawn("trace", write_while_wanted, on_panic).ok();
             self.is_running = self.thread.is_some();
         }
     }

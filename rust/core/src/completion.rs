@@ -3,6 +3,7 @@
 use crate::{Rank, Result};
 use parking_lot::{Condvar, Mutex};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 /// Asked about every 20 ms by a thread that has been waiting that long. `true` ends the wait.
@@ -26,11 +27,22 @@ pub struct Completion {
     outcome: OnceLock<Outcome>,
     callbacks: Mutex<Vec<Callback>>,
     finished: Condvar,
+    is_awaited: AtomicBool,
 }
 
 impl Completion {
     pub fn outcome(&self) -> Option<&Outcome> {
         self.outcome.get()
+    }
+
+    /// Notes that someone relies on the work to end. The timeout of a send or receive on the CPU
+    /// runs from then on.
+    pub fn mark_awaited(&self) {
+        self.is_awaited.store(true, Relaxed);
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.is_awaited.load(Relaxed)
     }
 
     /// Settles the outcome, unless it is settled already. The work's buffers are the caller's again

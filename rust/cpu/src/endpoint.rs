@@ -8,9 +8,10 @@ use crate::reduce::Isa;
 use crate::shm::{Doorbell, Mapping, Offer, OwnDoorbell, ShmDomain, Topics};
 use crate::transport::Transport;
 use rsccl_core::schedule::{Layout, Schedule};
-use rsccl_core::{Error, Interrupt, Result, Roster, Supervisor};
+use rsccl_core::{Error, ErrorKind, Interrupt, Result, Roster, Supervisor};
 use rsccl_net::Listener;
 use rsccl_net::tcp::{ConnectionManager, Network, Traffic};
+use rsccl_os::descriptor;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,14 +27,16 @@ pub struct Config {
 }
 
 /// What a rank opens before the group meets.
-pub struct Endpoint {
+pub struct Endpoint(Result<Opened>);
+
+struct Opened {
     listener: Listener,
     offer: Option<Offer>,
     info: PeerInfo,
 }
 
-impl Endpoint {
-    pub fn bind(config: &Config) -> Result<Self> {
+impl Opened {
+    fn new(config: &Config) -> Result<Self> {
         let listener = Listener::bind()?;
         let bytes = config.shared_memory_bytes.unwrap_or(DEFAULT_SHARED_MEMORY);
         let bytes = bytes.min(MAX_SHARED_MEMORY);
@@ -42,7 +45,8 @@ impl Endpoint {
             Some(Ok(offer)) => (Sharing::Ready { socket_id: offer.socket_id, bytes }, Some(offer)),
             Some(Err(cause)) => {
                 tracing::warn!("no shared memory, so CPU tensors will use TCP: {cause}");
-                (Sharing::Failed { errno: cause.raw_os_error().unwrap_or(0) }, None)
+                let at_limit = descriptor::is_at_limit(&cause).then_some(libc::EMFILE);
+                (Sharing::Failed { errno: at_limit.or(cause.raw_os_error()).unwrap_or(0) }, None)
             }
         };
         let digest = blake3::hash(rsccl_net::machine_id().as_bytes());
@@ -50,10 +54,21 @@ impl Endpoint {
         let info = PeerInfo { machine, listener: listener.endpoint(), sharing };
         Ok(Self { listener, offer, info })
     }
+}
+
+impl Endpoint {
+    /// A lack of resources shows only in [`Self::connect`], so that all ranks learn of it and none
+    /// waits for this one to join.
+    pub fn bind(config: &Config) -> Result<Self> {
+        match Opened::new(config) {
+            Err(error) if error.kind != ErrorKind::System => Err(error),
+            opened => Ok(Self(opened.inspect_err(|error| tracing::warn!("{error}")))),
+        }
+    }
 
     /// What the other ranks need to know, for [`Roster::peer_info`].
     pub fn peer_info(&self) -> Vec<u8> {
-        self.info.encode()
+        PeerInfo::encode(self.0.as_ref().map(|opened| &opened.info))
     }
 
     /// All ranks call this together. It waits for the ranks that share memory with this one;
@@ -66,6 +81,7 @@ impl Endpoint {
         interrupt: Interrupt,
     ) -> Result<Transport> {
         let placement = Placement::of(roster)?;
+        let Opened { listener, offer, .. } = self.0?;
         let description = format!("{}\nreductions: {}", placement.describe(), Isa::best());
         note_local_ranks(placement.ranks_on_this_machine());
         let socket_ids = placement.socket_ids();
@@ -73,7 +89,7 @@ impl Endpoint {
         let private =
             |bytes| Mapping::private(bytes).map_err(|e| Error::system("mapping memory", e));
 
-        let (mut domain, doorbell) = match self.offer.filter(|_| topology.neighbours().len() > 1) {
+        let (mut domain, doorbell) = match offer.filter(|_| topology.neighbours().len() > 1) {
             Some(offer) => offer.hand_over(roster, &socket_ids, layout, timeout, interrupt)?,
             None => {
                 let doorbell = OwnDoorbell::new(private(size_of::<Doorbell>())?);
@@ -93,11 +109,10 @@ impl Endpoint {
                     Traffic::Transfers => Topics::TRANSFERS,
                 })
             };
-            let started = Network::start(self.listener, listeners, roster, wake);
-            network = Some(started.map_err(|e| Error::system("starting the TCP transport", e))?);
+            network = Some(Network::start(listener, listeners, roster, supervisor.clone(), wake)?);
         }
 
-        let (domain, poll_state) = (Arc::new(domain), Arc::new(PollState::default()));
+        let (domain, poll_state) = (Arc::new(domain), Arc::new(PollState::new(roster.size())));
         let connections: Option<Arc<ConnectionManager>> =
             network.as_ref().map(Network::connections);
         let transfers = Transfers::new(topology.clone(), domain.clone(), connections.clone());

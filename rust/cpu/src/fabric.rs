@@ -3,6 +3,7 @@
 use crate::prefetch;
 use crate::reduce::{Isa, Job, convert};
 use crate::shm::{Rounds, ShmDomain};
+use parking_lot::Mutex;
 use rsccl_core::quantized::Conversion;
 use rsccl_core::schedule::{
     Envelope, Fabric, Fault, Form, Reduction, RoundHeader, Span, Step, Term, Topology,
@@ -19,7 +20,6 @@ use std::task::Poll;
 const BYTES_BETWEEN_PAUSES: usize = 1 << 20;
 
 /// How a driver and the fabric talk, through the schedule's future that lies between them.
-#[derive(Default)]
 pub struct PollState {
     /// Set by the fabric when anything has advanced.
     pub moved: AtomicBool,
@@ -27,6 +27,26 @@ pub struct PollState {
     pub before_sleep: AtomicBool,
     /// The deadline has passed: the fabric is to fail rather than wait.
     pub overdue: AtomicBool,
+    /// Whom the fabric was waiting for when a driver last went to sleep.
+    pub waiting_for: Mutex<Vec<Rank>>,
+}
+
+impl PollState {
+    pub fn new(ranks: usize) -> Self {
+        let (moved, before_sleep, overdue) = Default::default();
+        Self { moved, before_sleep, overdue, waiting_for: Mutex::new(Vec::with_capacity(ranks)) }
+    }
+
+    /// The last look before a sleep has found `ranks` late.
+    fn wait_for(&self, ranks: impl Iterator<Item = Rank>) -> Poll<Step> {
+        let mut waiting_for = self.waiting_for.lock();
+        waiting_for.clear();
+        waiting_for.extend(ranks);
+        match self.overdue.load(Relaxed) {
+            true => Poll::Ready(Err(Box::new(Fault::Stalled(waiting_for.clone())))),
+            false => Poll::Pending,
+        }
+    }
 }
 
 /// Trusts the addresses that it gets. They are those of operations that were handed to the
@@ -79,10 +99,10 @@ impl HostFabric {
     }
 
     #[cold]
-    fn stalled_in(&self, round: u64) -> Step {
+    fn wait_for_round(&self, round: u64) -> Poll<Step> {
         let is_late = |&member: &usize| !self.domain.flag(member, round).is_at(round);
         let late = (0..self.neighbours.len()).filter(is_late).map(|m| self.neighbours[m]);
-        Err(Box::new(Fault::Stalled(late.collect())))
+        self.poll_state.wait_for(late)
     }
 }
 
@@ -135,6 +155,9 @@ impl Fabric for HostFabric {
     }
 
     fn workspace(&mut self, bytes: usize) -> usize {
+        if bytes == 0 {
+            self.workspace = Vec::new();
+        }
         self.workspace.resize(bytes.max(self.workspace.len()), 0);
         self.workspace.as_mut_ptr() as usize
     }
@@ -155,8 +178,8 @@ impl Fabric for HostFabric {
                 prefetch::for_writing(self.domain.layout.header(self.domain.me, round + 1));
             }
             Poll::Ready(Ok(()))
-        } else if self.poll_state.overdue.load(Relaxed) {
-            Poll::Ready(self.stalled_in(round))
+        } else if self.poll_state.before_sleep.load(Relaxed) {
+            self.wait_for_round(round)
         } else {
             Poll::Pending
         }
@@ -188,8 +211,8 @@ impl Fabric for HostFabric {
         }
         if self.messages().is_idle() {
             Poll::Ready(Ok(()))
-        } else if self.poll_state.overdue.load(Relaxed) {
-            Poll::Ready(Err(Box::new(Fault::Stalled(self.messages().waiting_for()))))
+        } else if before_sleep {
+            self.poll_state.wait_for(self.messages.iter().flat_map(Messages::waiting_for))
         } else {
             Poll::Pending
         }

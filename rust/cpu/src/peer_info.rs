@@ -23,15 +23,21 @@ pub enum Sharing {
 }
 
 impl PeerInfo {
-    pub fn encode(&self) -> Vec<u8> {
-        postcard::to_stdvec(&(VERSION, self)).expect("peer info has an encoding")
+    /// A rank that could not prepare publishes why.
+    pub fn encode(info: Result<&Self, &Error>) -> Vec<u8> {
+        postcard::to_stdvec(&(VERSION, info)).expect("peer info has an encoding")
     }
 
     pub fn decode(rank: Rank, bytes: &[u8]) -> Result<Self> {
         let malformed =
             |cause| Error::system(format_args!("reading rank {rank}'s peer info"), cause);
         match postcard::take_from_bytes::<&str>(bytes).map_err(malformed)? {
-            (VERSION, rest) => postcard::from_bytes(rest).map_err(malformed),
+            (VERSION, rest) => {
+                let info: Result<Self> = postcard::from_bytes(rest).map_err(malformed)?;
+                info.map_err(|cause| {
+                    Error::system(format_args!("rank {rank} cannot take part"), cause)
+                })
+            }
             (theirs, _) => Err(Error::unsupported(format_args!(
                 "rank {rank} runs rsccl {theirs} and this rank {VERSION}; all ranks need the same \
                  version"

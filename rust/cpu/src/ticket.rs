@@ -23,6 +23,10 @@ impl Ticket {
         Self { completion, batch: (operations > 1).then(|| Arc::new(batch())) }
     }
 
+    pub fn completion(&self) -> &Completion {
+        &self.completion
+    }
+
     pub fn succeed(self, mut source: Option<Rank>) {
         if let Some(batch) = &self.batch {
             if let Some(source) = source {

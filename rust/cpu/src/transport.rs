@@ -1,6 +1,6 @@
 use crate::progress::ProgressEngine;
 use parking_lot::Mutex;
-use rsccl_core::{Completion, Error, Interrupt, Op, Outcome, Result};
+use rsccl_core::{Completion, Error, Interrupt, Op, Outcome, Rank, Result};
 use rsccl_net::tcp::Network;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -26,18 +26,25 @@ impl Transport {
     }
 
     /// Runs `ops` to their end. Collectives with none queued ahead run on this thread and allocate
-    /// nothing. An interrupt fails the group.
+    /// nothing, unless they last until `interrupt` must be asked. While it is, the work goes on
+    /// without this thread, so it may block or use the transport. An interrupt fails the group.
     ///
     /// # Safety
     /// The buffers are valid, and left alone by others, until this returns.
     #[inline]
-    pub unsafe fn run(&self, ops: &[Op], timeout: Duration, interrupt: Interrupt) -> Outcome {
+    pub unsafe fn run(
+        &self,
+        ops: &[Op],
+        timeout: Duration,
+        interrupt: Option<Interrupt>,
+    ) -> Outcome {
         // SAFETY: the conditions are the same.
         unsafe { self.engine.run(ops, timeout, interrupt) }
     }
 
     /// Starts `ops` without waiting for any peer. They finish whether or not anyone waits. A
-    /// collective's timeout starts when its turn comes.
+    /// collective's timeout starts when its turn comes, and that of a send or receive when the
+    /// completion is [awaited](Completion::mark_awaited).
     ///
     /// # Safety
     /// The buffers are valid, and left alone by others, until the completion has an outcome.
@@ -49,6 +56,12 @@ impl Transport {
     /// Advances the submitted work on this thread, until `work` has finished or `limit` has passed.
     pub fn wait(&self, work: &Completion, limit: Duration) {
         self.engine.drive_until(limit, || work.outcome().is_some());
+    }
+
+    /// The ranks from which unfinished `work` needs something next, in order. They may be waiting
+    /// for others in turn.
+    pub fn waiting_for(&self, work: &Completion) -> Vec<Rank> {
+        self.engine.waiting_for(work)
     }
 
     /// Fails pending work and later calls with `error`, unless the group has failed already.

@@ -33,7 +33,7 @@ impl Epoch {
         let is_expected = self.is_given_up.load(Acquire) || error.kind == ErrorKind::Interrupted;
         if !is_expected {
             let hooks: Vec<_> = self.lasting.abort_hooks.lock().values().cloned().collect();
-            hooks.iter().for_each(|hook| hook());
+            hooks.into_iter().for_each(|hook| self.process.notifier.call(move || hook()));
             if self.gpu.device().is_some() {
                 // GPU calls return before they run, so there may be no later one to raise it.
                 tracing::error!("{error}");

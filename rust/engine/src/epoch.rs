@@ -1,6 +1,7 @@
 //! An epoch is one set of members with the links between them. A failure ends it for good.
 
 use crate::config::{Config, Membership};
+use crate::notifier::{Notifier, Queue, Queues};
 use crate::process::{Process, interrupted};
 use crate::settings::GpuPolicy;
 use crate::timeouts::Timeouts;
@@ -65,6 +66,7 @@ pub struct Epoch {
     pub cpu: rsccl_cpu::Transport,
     pub gpu: rsccl_gpu::Transport,
     pub borrowers: Borrowers,
+    pub queues: Queues,
     pub is_watched: AtomicBool,
     pub is_closed: AtomicBool,
     /// The caller ended the group, so it knows that pending results are void.
@@ -96,7 +98,9 @@ impl Epoch {
         let (member, roster) = rsccl_control::join(joining)?;
         let member = Arc::new(member);
         let stop = || interrupted() || member.failure().is_some();
-        let cpu = endpoint.connect(&roster, member.clone(), timeout, &stop);
+        let queues = Queues::default();
+        let supervisor = CpuSupervisor(member.clone(), &process.notifier, queues.cpu_collectives);
+        let cpu = endpoint.connect(&roster, Arc::new(supervisor), timeout, &stop);
         let cpu = cpu.map_err(|error| member.diagnose(Symptom::Known(error)))?;
         let gpu_config = rsccl_gpu::Config { deterministic, high_priority_stream, nccl };
         let journal = Arc::new(GpuJournal(member.clone()));
@@ -111,6 +115,7 @@ impl Epoch {
             cpu,
             gpu,
             borrowers: Borrowers::default(),
+            queues,
             is_watched: AtomicBool::default(),
             is_closed: AtomicBool::default(),
             is_given_up: AtomicBool::default(),
@@ -158,6 +163,27 @@ impl Watched for Epoch {
             let notifier = &self.process.notifier;
             notifier.run_apart(Box::new(move || drop(self.member.diagnose(symptom))));
         }
+    }
+
+    fn fail(&self, error: Error) {
+        self.member.diagnose(Symptom::Known(error));
+    }
+}
+
+/// Points out a likely cause of a mismatch that no rank's code shows.
+struct CpuSupervisor(Arc<Member>, &'static Notifier, Queue);
+
+impl Supervisor for CpuSupervisor {
+    fn diagnose(&self, mut symptom: Symptom) -> Error {
+        let Self(member, notifier, queue) = self;
+        if let Symptom::Mismatch { error, .. } = &mut symptom
+            && (Notifier::is_in_callback() || !notifier.is_clear(*queue))
+        {
+            error.message += "\n  A future's callback was running. If it calls collectives, they \
+                raced the program's own, such as the backward pass's: wait for the future before \
+                the next call (in a DDP hook, before returning it).";
+        }
+        member.diagnose(symptom)
     }
 }
 

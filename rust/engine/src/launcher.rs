@@ -53,7 +53,7 @@ fn listen(host: &str, port: u16) -> Result<TcpListener> {
         Err(_) => vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
     };
     let addresses: Vec<_> = places.into_iter().map(|ip| (ip, port).into()).collect();
-    TcpListener::bind(&addresses[..])
+    rsccl_os::descriptor::open(|| TcpListener::bind(&addresses[..]))
         .map_err(|cause| Error::system(format_args!("serving a store at {host}:{port}"), cause))
 }
 

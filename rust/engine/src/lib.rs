@@ -22,6 +22,7 @@
 
 #![warn(missing_docs)]
 
+mod callbacks;
 mod config;
 mod ending;
 mod epoch;
@@ -39,6 +40,7 @@ mod timeouts;
 mod watchdog;
 mod work;
 
+pub use callbacks::{Latch, is_in_callback};
 pub use config::{Config, Membership};
 pub use group::Group;
 pub use method::Method;

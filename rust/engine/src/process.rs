@@ -3,13 +3,15 @@
 use crate::notifier::Notifier;
 use crate::watchdog::Watchdog;
 use parking_lot::Mutex;
-use rsccl_core::Kind;
+use rsccl_core::{Interrupt, Kind};
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::*};
 use std::sync::{Once, OnceLock, Weak};
 use std::time::Duration;
 
 /// How long an exiting process waits for each thing that it cannot hurry.
 const EXIT_GRACE: Duration = Duration::from_secs(2);
+/// How long it waits for callbacks before it says so.
+const QUIET_EXIT: Duration = Duration::from_secs(10);
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 static INTERRUPT: OnceLock<fn() -> bool> = OnceLock::new();
@@ -78,17 +80,27 @@ pub fn operation_counts() -> impl Iterator<Item = (Kind, u64)> {
 }
 
 /// Sets what blocked threads ask, about every 20 ms, to learn whether the user wants them to stop.
-/// An interrupted call fails its group.
+/// It may block, or call the group. An interrupted call fails its group.
 pub fn set_interrupt(interrupt: fn() -> bool) {
     INTERRUPT.get_or_init(|| interrupt);
 }
 
 pub(crate) fn interrupted() -> bool {
+    if Notifier::is_in_callback() {
+        Process::current().notifier.give_way();
+    }
     INTERRUPT.get().is_some_and(|interrupt| interrupt())
 }
 
+/// [`interrupted`], unless it could never say so.
+#[inline]
+pub(crate) fn interrupt() -> Option<Interrupt<'static>> {
+    INTERRUPT.get().map(|_| &interrupted as _)
+}
+
 /// Leaves the groups that are still open, so that their other ranks do not take the exit for a
-/// death, and stops the threads that could touch a runtime which is about to unload.
+/// death. Then waits for the callbacks, and stops the threads that could touch a runtime which is
+/// about to unload.
 pub fn prepare_exit() {
     let process = Process::current();
     let groups: Vec<_> = process.groups.lock().iter().rev().filter_map(Weak::upgrade).collect();
@@ -96,6 +108,20 @@ pub fn prepare_exit() {
         group.close(Closing::Exit);
     }
     process.watchdog.stop();
+    finish_callbacks(&process.notifier);
     process.notifier.stop(EXIT_GRACE);
     rsccl_gpu::finish_teardowns(EXIT_GRACE);
+}
+
+/// There is no going on beside a callback: it would crash when its runtime unloads.
+fn finish_callbacks(notifier: &Notifier) {
+    let mut drained = notifier.drain(QUIET_EXIT, &interrupted);
+    if drained == Ok(false) {
+        tracing::warn!("the process cannot exit until a callback has returned; Ctrl-C ends it");
+        drained = notifier.drain(Duration::MAX, &interrupted);
+    }
+    if drained.is_err() {
+        // SAFETY: `_exit` has no preconditions.
+        unsafe { libc::_exit(128 + libc::SIGINT) }
+    }
 }

@@ -3,9 +3,9 @@
 use crate::epoch::Epoch;
 use crate::group::Group;
 use crate::method::Method;
-use crate::process::interrupted;
+use crate::process::{interrupt, interrupted};
 use crate::timeouts::LONGEST;
-use crate::work::{Progress, Work};
+use crate::work::{Progress, Tickets, Work};
 use rsccl_control::Ticket;
 use rsccl_core::{AlgorithmName, DeviceKind, Error, ErrorKind, Kind, Op, Parts, Result, Signature};
 use rsccl_gpu::{Mode, Stream};
@@ -48,7 +48,8 @@ impl Group {
     ///
     /// # Safety
     /// The buffers are in `call.place` and aligned for their type. They stay valid, and nothing
-    /// else writes them or reads the outputs, until the work has finished.
+    /// else writes them or reads the outputs, until the work has finished. The place's stream is
+    /// live now, and whenever it is passed to [`Work::order_before`].
     #[inline]
     pub unsafe fn enqueue(&self, ops: &mut [Op], call: &Call) -> Result<Option<Work>> {
         let epoch = self.usable_epoch()?;
@@ -153,7 +154,7 @@ impl Epoch {
             call.mode = Mode::InlineWithWork;
         }
         // SAFETY: as for `Group::enqueue`.
-        Ok(unsafe { self.gpu.submit(ops, &call) }?.map(Progress::Gpu))
+        Ok(unsafe { self.gpu.submit(ops, &call) }?.map(|work| Progress::Gpu(work, call.stream)))
     }
 
     #[inline]
@@ -167,7 +168,7 @@ impl Epoch {
         let first = self.member.begin(DeviceKind::Cpu, &ops[0], timeout);
         let rest = (ops.len() > 1).then(|| self.begin(&ops[1..], timeout));
         // SAFETY: as for `Group::enqueue`.
-        unsafe { self.cpu.run(ops, timeout, &interrupted) }?;
+        unsafe { self.cpu.run(ops, timeout, interrupt()) }?;
         self.member.end(first);
         if let Some(rest) = rest {
             rest.into_iter().for_each(|ticket| self.member.end(ticket));
@@ -182,7 +183,10 @@ impl Epoch {
             .load(Relaxed)
             .then(|| (Instant::now(), Arc::new(OnceLock::new())));
         let duration = clock.as_ref().map(|(_, duration)| duration.clone());
-        let (member, tickets) = (self.member.clone(), self.begin(ops, timeout));
+        let member = self.member.clone();
+        let tickets: Tickets = ops.iter().map(|op| member.begin_async(op, timeout)).collect();
+        let transfers = ops.iter().zip(&tickets).filter(|(op, _)| op.kind.is_point_to_point());
+        let transfers = transfers.map(|(_, ticket)| *ticket).collect();
         // SAFETY: as for `Group::enqueue`.
         let completion = unsafe { self.cpu.submit(ops.to_vec(), timeout) }?;
         completion.on_finish(move |outcome| {
@@ -193,7 +197,7 @@ impl Epoch {
                 tickets.into_iter().for_each(|ticket| member.end(ticket));
             }
         });
-        Ok(Progress::Host { completion, duration })
+        Ok(Progress::Host { completion, duration, transfers })
     }
 
     /// Points `op` at a copy of its input.

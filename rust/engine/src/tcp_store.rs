@@ -6,6 +6,7 @@
 use crate::process::interrupted;
 use parking_lot::Mutex;
 use rsccl_core::{Error, ErrorKind, Result, Store};
+use rsccl_os::{descriptor, thread};
 use std::collections::HashMap;
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -54,18 +55,18 @@ impl TcpStore {
 
     /// Serves a store to whoever reaches `listener`, until the process ends.
     pub fn serve(listener: TcpListener) -> Result<()> {
-        let thread = || std::thread::Builder::new().name("rsccl-store".into());
+        // After a panic the connection closes, which its client reports.
         let accept = move || {
             let entries = Arc::default();
             for client in listener.incoming() {
                 let entries = Arc::clone(&entries);
-                let served = client.and_then(|it| thread().spawn(move || answer(&it, &entries)));
-                if served.is_err() {
+                let serve = |it| thread::spawn("store", move || _ = answer(&it, &entries), drop);
+                if !client.is_ok_and(|client| serve(client).is_ok()) {
                     std::thread::sleep(REDIAL);
                 }
             }
         };
-        thread().spawn(accept).map(drop).map_err(|cause| Error::system("starting a thread", cause))
+        thread::spawn("store", accept, drop).map(drop)
     }
 
     /// Sends `head`, the key and `value`, and reads the answer with `read`.
@@ -109,7 +110,7 @@ impl Store for TcpStore {
 fn dial(host: &str, port: u16, timeout: Duration) -> io::Result<(TcpStream, SocketAddr)> {
     let mut failure = io::Error::other("the host has no address");
     for address in (host, port).to_socket_addrs()? {
-        match TcpStream::connect_timeout(&address, DIAL_LIMIT) {
+        match descriptor::open(|| TcpStream::connect_timeout(&address, DIAL_LIMIT)) {
             Ok(mut stream) => {
                 let limit = Some(timeout.max(DIAL_LIMIT));
                 stream.set_nodelay(true)?;

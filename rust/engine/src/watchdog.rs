@@ -3,6 +3,7 @@
 
 use parking_lot::Mutex;
 use rsccl_core::{Error, Result};
+use rsccl_os::thread;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,8 @@ const TICK: Duration = Duration::from_millis(10);
 pub trait Watched: Send + Sync {
     /// It must not block.
     fn check(self: Arc<Self>, now: Instant);
+
+    fn fail(&self, error: Error);
 }
 
 #[derive(Default)]
@@ -26,9 +29,7 @@ impl Watchdog {
     pub fn watch(&'static self, group: Weak<dyn Watched>) -> Result<()> {
         let mut watched = self.watched.lock();
         if watched.is_empty() {
-            let thread = std::thread::Builder::new().name("rsccl-watchdog".into());
-            let run = move || while self.round() {};
-            thread.spawn(run).map_err(|error| Error::system("starting the watchdog", error))?;
+            thread::spawn("watchdog", || while self.round() {}, |error| self.fail_all(&error))?;
         }
         watched.push(group);
         Ok(())
@@ -36,6 +37,11 @@ impl Watchdog {
 
     pub fn stop(&self) {
         *self.stopped.lock() = true;
+    }
+
+    fn fail_all(&self, error: &Error) {
+        let watched = std::mem::take(&mut *self.watched.lock());
+        watched.iter().filter_map(Weak::upgrade).for_each(|group| group.fail(error.clone()));
     }
 
     /// Looks at every group once, and says whether to go on.
@@ -51,7 +57,9 @@ impl Watchdog {
             watched.iter().filter_map(Weak::upgrade).collect()
         };
         let now = Instant::now();
-        groups.into_iter().for_each(|group| group.check(now));
+        for group in groups {
+            thread::contain_panic(|| group.clone().check(now)).unwrap_or_else(|it| group.fail(it));
+        }
         true
     }
 }

@@ -1,20 +1,33 @@
 //! The handle of a call that may still be running.
 
 use crate::epoch::Epoch;
-use crate::notifier::Notifier;
+use crate::notifier::Queue;
 use crate::process::interrupted;
+use rsccl_control::Ticket;
 use rsccl_core::{
     Completion, DeviceKind, Done, Error, Outcome, Result, Signature, Supervisor, Symptom,
 };
 use rsccl_gpu::Stream;
+use smallvec::SmallVec;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(20);
+/// How long before a wait runs out the other ranks are asked why, so that the error can say.
+const ASK_AHEAD: Duration = Duration::from_millis(200);
+
+/// A call's entries in the control plane's record.
+pub(crate) type Tickets = SmallVec<[Ticket; 4]>;
 
 pub(crate) enum Progress {
-    Host { completion: Arc<Completion>, duration: Option<Arc<OnceLock<Duration>>> },
-    Gpu(Arc<rsccl_gpu::Work>),
+    Host {
+        completion: Arc<Completion>,
+        duration: Option<Arc<OnceLock<Duration>>>,
+        /// Those of its sends and receives.
+        transfers: Tickets,
+    },
+    /// With the stream that the call was given.
+    Gpu(Arc<rsccl_gpu::Work>, Stream),
 }
 
 /// The work goes on, and finishes, whether or not this handle lives.
@@ -40,14 +53,14 @@ impl Work {
     pub(crate) fn completion(&self) -> &Completion {
         match &self.progress {
             Progress::Host { completion, .. } => completion,
-            Progress::Gpu(work) => work.completion(),
+            Progress::Gpu(work, _) => work.completion(),
         }
     }
 
     fn on_gpu(&self) -> Option<&rsccl_gpu::Work> {
         match &self.progress {
             Progress::Host { .. } => None,
-            Progress::Gpu(work) => Some(work),
+            Progress::Gpu(work, _) => Some(work),
         }
     }
 
@@ -77,39 +90,109 @@ impl Work {
     /// Blocks this thread until the work has finished. Running out of `limit`, or an interrupt,
     /// fails the group, so that no error leaves work behind that could still write its buffers.
     pub fn wait(&self, limit: Option<Duration>) -> Result<Done> {
+        let error =
+            match self.wait_within(limit.unwrap_or(Duration::MAX), || self.start_timeout())? {
+                Some(outcome) => return outcome.clone(),
+                None => {
+                    let device = if self.is_on_host() { DeviceKind::Cpu } else { DeviceKind::Gpu };
+                    let after = limit.unwrap_or_default();
+                    self.epoch.member.diagnose(Symptom::stalled(device, self.call, after))
+                }
+            };
+        Err(self.after_failure(error))
+    }
+
+    /// As [`wait`](Self::wait), except that running out of `limit` fails nothing. The work then goes
+    /// on, and may still use its buffers.
+    pub fn wait_for(&self, limit: Duration) -> Result<Done> {
+        let (member, start) = (&self.epoch.member, Instant::now());
+        let now_and_then = || {
+            self.record_wait(true);
+            if limit >= ASK_AHEAD && limit.saturating_sub(start.elapsed()) < ASK_AHEAD {
+                member.ask_why();
+            }
+        };
+        self.wait_within(limit, now_and_then)?.cloned().unwrap_or_else(|| {
+            self.record_wait(self.completion().is_awaited());
+            let late = self.is_on_host().then(|| self.epoch.cpu.waiting_for(self.completion()));
+            Err(member.still_waiting(self.call, limit, &late.unwrap_or_default()))
+        })
+    }
+
+    /// Starts the timeout of a send or receive on the CPU, as [`wait`](Self::wait) does. Until then it
+    /// may stay posted for any time.
+    pub fn start_timeout(&self) {
+        if self.epoch.process.is_current() {
+            self.completion().mark_awaited();
+            self.record_wait(true);
+        }
+    }
+
+    fn record_wait(&self, is_awaited: bool) {
+        if let Progress::Host { transfers, .. } = &self.progress {
+            transfers.iter().for_each(|ticket| self.epoch.member.set_awaited(*ticket, is_awaited));
+        }
+    }
+
+    /// The outcome, unless `limit` passes first. A short wait never gets to `now_and_then`.
+    #[inline]
+    fn wait_within(&self, limit: Duration, now_and_then: impl Fn()) -> Result<Option<&Outcome>> {
         if let Some(outcome) = self.poll() {
-            return outcome.clone();
+            return Ok(Some(outcome));
         }
         self.epoch.check_process()?;
         let start = Instant::now();
-        let error = loop {
-            let left = limit.map_or(Duration::MAX, |limit| limit.saturating_sub(start.elapsed()));
-            if let Some(outcome) = self.wait_briefly(left.min(INTERRUPT_PERIOD)) {
-                return outcome.clone();
+        loop {
+            let left = limit.saturating_sub(start.elapsed());
+            let outcome = self.wait_briefly(left.min(INTERRUPT_PERIOD));
+            if outcome.is_some() || left.is_zero() {
+                return Ok(outcome);
             }
+            now_and_then();
             if interrupted() {
-                break self.epoch.give_up(Error::interrupted());
+                return Err(self.after_failure(self.epoch.give_up(Error::interrupted())));
             }
-            if let Some(limit) = limit.filter(|limit| start.elapsed() >= *limit) {
-                let device = if self.is_on_host() { DeviceKind::Cpu } else { DeviceKind::Gpu };
-                break self.epoch.member.diagnose(Symptom::stalled(device, self.call, limit));
-            }
-        };
+        }
+    }
+
+    /// Gives `error` back once the failed work has let go of its buffers.
+    fn after_failure(&self, error: Error) -> Error {
         while self.wait_briefly(INTERRUPT_PERIOD).is_none() {}
-        Err(error)
+        error
     }
 
     fn wait_briefly(&self, limit: Duration) -> Option<&Outcome> {
         match &self.progress {
             Progress::Host { completion, .. } => self.epoch.cpu.wait(completion, limit),
-            Progress::Gpu(work) => work.wait(limit),
+            Progress::Gpu(work, _) => work.wait(limit),
         }
         self.completion().outcome()
     }
 
-    /// Makes `stream` wait for GPU work, and this thread for any other.
-    #[inline]
+    /// Puts what is queued on `stream` from now on after the work.
+    ///
+    /// Any number can pose as a stream. So only a default stream, or the one that the call was given,
+    /// is made to wait. For another this thread waits; [`order_stream`](Self::order_stream) avoids that.
     pub fn order_before(&self, stream: Stream) -> Result<()> {
+        // The driver's names for the default streams are 0, 1 and 2.
+        match &self.progress {
+            // SAFETY: the caller of `Group::enqueue` has vouched for the given stream.
+            Progress::Gpu(_, given) if stream == *given || stream.0 <= 2 => unsafe {
+                self.order_stream(stream)
+            },
+            Progress::Gpu(work, _) if work.is_captured() => Err(Error::invalid(
+                "only `order_stream` can make another stream wait for a captured call",
+            )),
+            _ => self.wait(None).map(drop),
+        }
+    }
+
+    /// Makes `stream` wait for GPU work, and this thread for any other.
+    ///
+    /// # Safety
+    /// For GPU work, `stream` is a live `CUstream`.
+    #[inline]
+    pub unsafe fn order_stream(&self, stream: Stream) -> Result<()> {
         let Some(work) = self.on_gpu() else { return self.wait(None).map(drop) };
         self.epoch.check_process()?;
         if self.epoch.lasting.policy.blocking_wait {
@@ -134,18 +217,34 @@ impl Work {
     pub fn duration(&self) -> Option<Duration> {
         match &self.progress {
             Progress::Host { duration, .. } => duration.as_ref()?.get().copied(),
-            Progress::Gpu(work) => work.duration(),
+            Progress::Gpu(work, _) => work.duration(),
         }
     }
 
     /// Runs `callback` on one of the engine's threads once the work has finished. It may block.
+    ///
+    /// The callbacks of a group's CPU collectives run one at a time, in the order that the work
+    /// finished, and so do those of its other work. One that waits for a later one must use a
+    /// [`Latch`](crate::Latch). Those that a callback sets up may run beside it.
+    ///
     /// After [`prepare_exit`](crate::prepare_exit), and in a forked child, it is leaked instead.
     pub fn on_finish(&self, callback: impl FnOnce() + Send + 'static) {
         let process = self.epoch.process;
         if !process.is_current() {
             return std::mem::forget(callback);
         }
-        let hand_over = if Notifier::is_in_job() { Notifier::run_apart } else { Notifier::post };
-        self.completion().on_finish(move |_| hand_over(&process.notifier, Box::new(callback)));
+        process.notifier.post_after(self.completion(), self.queue(), Box::new(callback));
+    }
+
+    /// Whether a callback that was set up now, for finished work, would have no other ahead of it.
+    pub fn is_next(&self) -> bool {
+        let process = self.epoch.process;
+        !process.is_current() || process.notifier.is_clear(self.queue())
+    }
+
+    fn queue(&self) -> Queue {
+        let queues = &self.epoch.queues;
+        let is_cpu_collective = self.is_on_host() && !self.call.kind.is_point_to_point();
+        if is_cpu_collective { queues.cpu_collectives } else { queues.others }
     }
 }

@@ -10,7 +10,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Once;
 
-/// Owns a descriptor that, in a forked child, refers to `/dev/null` instead.
+/// Owns a descriptor that is no standard stream's, and in a forked child refers to `/dev/null`.
 #[derive(Debug)]
 pub struct Private<T: AsRawFd>(ManuallyDrop<T>);
 
@@ -23,7 +23,7 @@ impl<T: AsRawFd> Private<T> {
             unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(forget_in_child)) };
         });
         with_descriptors(|descriptors| {
-            let inner = open()?;
+            let inner = rsccl_os::descriptor::open(open)?;
             descriptors.push(inner.as_raw_fd());
             Ok(Self(ManuallyDrop::new(inner)))
         })

@@ -1,6 +1,6 @@
-/// The first of `names` that is set and not empty, with its value.
+/// The first of `names` that is set and not blank, with its value.
 pub fn setting(names: &[&'static str]) -> Option<(&'static str, String)> {
     names.iter().find_map(|&name| {
-        std::env::var(name).ok().filter(|value| !value.is_empty()).map(|value| (name, value))
+        std::env::var(name).ok().filter(|value| !value.trim().is_empty()).map(|value| (name, value))
     })
 }

@@ -2,6 +2,7 @@
 
 use crate::{Private, local_address, machine_id};
 use rsccl_core::{Error, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
@@ -83,9 +84,15 @@ impl Listener {
             match Private::open(|| tune(self.socket.accept()?.0)) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                // The kernel wants a free descriptor before it looks at the queue.
+                Err(_) if !self.has_caller() => return Ok(None),
                 accepted => return accepted.map(Some),
             }
         }
+    }
+
+    fn has_caller(&self) -> bool {
+        poll(&mut [PollFd::new(self, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
     }
 }
 

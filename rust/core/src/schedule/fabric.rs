@@ -77,7 +77,8 @@ pub trait Fabric {
 
     fn convert(&mut self, conversion: &Conversion);
 
-    /// Private memory of at least `bytes`, which lasts until this is called again.
+    /// Private memory of at least `bytes`, which lasts until this is called again. Asking for none
+    /// frees it.
     fn workspace(&mut self, bytes: usize) -> usize;
 
     /// Ends this rank's part of `round`, and releases what it wrote to the domain.

@@ -31,5 +31,5 @@ pub use fabric::{Fabric, Form, Reduction, RoundHeader, Term};
 pub use fault::{Fault, Step};
 pub use layout::{Layout, Sizes};
 pub use mismatch::{Envelope, PackedSignature, calls_differ};
-pub use span::Span;
+pub use span::{Span, any_overlap};
 pub use topology::Topology;

@@ -2,7 +2,7 @@
 
 use super::collective::Collective;
 use super::{Fabric, Span, Step};
-use crate::Rank;
+use crate::{Buffer, DType, Rank};
 
 /// How many peers a pairwise exchange sends to at a time.
 const PEERS_AT_ONCE: usize = 16;
@@ -77,6 +77,22 @@ impl<F: Fabric> Collective<'_, F> {
             }
             self.spread(relay, ready(source), ready(output)).await?;
         }
+        Ok(())
+    }
+
+    /// Ranks pass on what they have gathered, so `parts` that overlap would spoil the results of
+    /// others. They are gathered aside, and then written in rank order.
+    pub async fn all_gather_aside(&mut self, input: Span, parts: &[Buffer], dtype: DType) -> Step {
+        let mut next = self.fabric.workspace(parts.iter().map(|part| part.bytes(dtype)).sum());
+        let place = |part: &Buffer| {
+            let span = Span { addr: next, len: part.bytes(dtype) };
+            next += span.len;
+            span
+        };
+        let aside: Vec<_> = parts.iter().map(place).collect();
+        self.all_gather_across(input, |rank| aside[rank]).await?;
+        parts.iter().zip(aside).for_each(|(part, span)| self.copy(part.addr, span));
+        self.fabric.workspace(0);
         Ok(())
     }
 

@@ -31,3 +31,37 @@ impl Span {
         self.len.div_ceil(slices).next_multiple_of(CACHE_LINE)
     }
 }
+
+/// Whether any two of `parts` share memory. It allocates only for many parts that are out of order.
+pub fn any_overlap(parts: &[Buffer], dtype: DType) -> bool {
+    const FEW: usize = 32;
+    let ascend = |parts: &[Buffer]| parts.is_sorted_by(|a, b| a.addr + a.bytes(dtype) <= b.addr);
+    if ascend(parts) {
+        return false;
+    }
+    if parts.len() <= FEW {
+        let meets_earlier = |at: usize| parts[..at].iter().any(|it| it.overlaps(parts[at], dtype));
+        return (1..parts.len()).any(meets_earlier);
+    }
+    let mut sorted: Vec<_> = parts.iter().copied().filter(|part| part.count > 0).collect();
+    sorted.sort_unstable_by_key(|part| part.addr);
+    !ascend(&sorted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overlap_is_found_among_few_parts_and_many_in_any_order() {
+        for count in [3, 100] {
+            let mut parts: Vec<_> =
+                (0..count).map(|at| Buffer { addr: 8 * at, count: 2 }).collect();
+            parts.reverse();
+            parts.push(Buffer { addr: 4, count: 0 });
+            assert!(!any_overlap(&parts, DType::F32));
+            parts.insert(0, Buffer { addr: 4, count: 1 });
+            assert!(any_overlap(&parts, DType::F32));
+        }
+    }
+}

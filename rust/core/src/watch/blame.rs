@@ -4,7 +4,7 @@ use super::audit::{self, Channel};
 use super::departures::Departures;
 use super::stack;
 use super::{Aged, Elsewhere, Environment, Naming, NumberedCall, Silence, Status};
-use crate::{DeviceKind, ErrorKind, Rank, Signature};
+use crate::{DeviceKind, Error, ErrorKind, Rank, Signature};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -62,6 +62,19 @@ struct Chain {
     between: Vec<Rank>,
 }
 
+/// The ranks that a timeout's verdict says were awaited. Only its text travels between ranks.
+pub fn late_ranks(verdict: &Error) -> Vec<Rank> {
+    let first_line = verdict.message.lines().next().filter(|_| verdict.kind == ErrorKind::Timeout);
+    let list = first_line.and_then(|line| line.split_once(", waiting for rank"));
+    let list = list.map_or("", |(_, list)| list.trim_start_matches('s'));
+    let list = list.split(|c: char| !c.is_ascii_digit() && !" ,-".contains(c)).next();
+    let run = |run: &str| {
+        let (first, last) = run.split_once('-').unwrap_or((run, run));
+        Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
+    };
+    list.unwrap_or("").split(',').filter_map(run).flatten().collect()
+}
+
 impl Diagnosis<'_> {
     /// Whether waiting a little longer could still change or deepen the verdict.
     pub fn is_open(&self) -> bool {
@@ -81,7 +94,7 @@ impl Diagnosis<'_> {
         let naming = self.naming;
         let (me, chain) = (naming.one(naming.rank), self.chain());
         let (kind, mut text) = match self.question {
-            Question::Slow(Aged { call, age, timeout }) => {
+            Question::Slow(Aged { call, age, timeout, .. }) => {
                 let call = naming.translate(self.call().unwrap_or(*call));
                 let text = format!("{call} has taken {age:.1?} of its {timeout:.1?} on {me}");
                 (ErrorKind::Timeout, text)
@@ -199,8 +212,9 @@ impl Diagnosis<'_> {
             if !seen.insert(rank) {
                 continue;
             }
-            let waits = self.evidence.answers.get(&rank).map_or(&[][..], |it| &it.activity.waiting);
-            let stuck: Vec<_> = waits.iter().filter(|wait| wait.age >= STUCK_AFTER).collect();
+            let waits =
+                self.evidence.answers.get(&rank).into_iter().flat_map(|it| it.activity.awaited());
+            let stuck: Vec<_> = waits.filter(|wait| wait.age >= STUCK_AFTER).collect();
             if stuck.is_empty() { &mut chain.causes } else { &mut chain.between }.push(rank);
             for Aged { call, .. } in stuck {
                 if !call.is_collective() || followed.insert((call.device as u8, call.number)) {
@@ -284,7 +298,7 @@ impl Diagnosis<'_> {
             return silent_state(naming, self.silence(rank), later(reported, common));
         };
         let time = |age: &Duration| if with_times { format!("{age:.1?}") } else { String::new() };
-        let mut text = match (activity.waiting.first(), activity.last) {
+        let mut text = match (activity.awaited().next(), activity.last) {
             (Some(Aged { call, age, .. }), _) => {
                 format!("is alive, and has waited {} in {}", time(age), naming.translate(call))
             }

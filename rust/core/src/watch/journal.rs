@@ -32,6 +32,8 @@ pub struct Entry {
     pub call: NumberedCall,
     pub timeout: Duration,
     pub began: Timestamp,
+    /// Since when the program waits for it. It may leave a send or receive posted without waiting.
+    pub awaited: Option<Timestamp>,
 }
 
 /// Names a call from its beginning to its end.
@@ -66,6 +68,8 @@ pub struct Aged {
     pub call: NumberedCall,
     pub age: Duration,
     pub timeout: Duration,
+    /// If not, it is a send or receive that is only posted.
+    pub is_awaited: bool,
 }
 
 /// Where a rank stands in a group.
@@ -74,8 +78,15 @@ pub struct Activity {
     /// How many it has begun, by device.
     pub collectives: [u64; 2],
     pub last: Option<Aged>,
-    /// The first unfinished call of each queue, longest wait first.
+    /// The first unfinished call of each queue, longest wait first, and those only posted last.
     pub waiting: Vec<Aged>,
+}
+
+impl Activity {
+    /// The unfinished calls that hold the program up.
+    pub fn awaited(&self) -> impl Iterator<Item = &Aged> {
+        self.waiting.iter().filter(|wait| wait.is_awaited)
+    }
 }
 
 /// The lock is held for nanoseconds and almost never contended, and one that can put threads to
@@ -131,8 +142,17 @@ impl Journal {
         if device == DeviceKind::Gpu && self.size > 1 {
             self.queue_checks(call, op);
         }
-        let slot = self.pending.insert(Entry { call, timeout, began });
+        let slot = self.pending.insert(Entry { call, timeout, began, awaited: Some(began) });
         Ticket { slot: slot as u32, began: began as u32 }
+    }
+
+    /// A wait that is under way keeps its start.
+    #[inline]
+    pub fn set_awaited(&mut self, ticket: Ticket, since: Option<Timestamp>) {
+        let entry = self.pending.get_mut(ticket.slot as usize);
+        if let Some(entry) = entry.filter(|it| it.began as u32 == ticket.began) {
+            entry.awaited = since.and(entry.awaited).or(since);
+        }
     }
 
     #[inline]
@@ -175,6 +195,10 @@ impl Journal {
         self.pauses.retain(|(ended, _)| oldest.is_some_and(|began| began < *ended));
     }
 
+    pub fn unfinished(&self) -> usize {
+        self.pending.len()
+    }
+
     /// How many have begun, by device.
     pub fn collectives(&self) -> [u64; 2] {
         self.collectives
@@ -191,7 +215,7 @@ impl Journal {
         let mut heads = BTreeMap::new();
         for (_, entry) in &self.pending {
             let NumberedCall { device, number, signature } = entry.call;
-            let direction = (signature.kind == Kind::Send, signature.peer);
+            let direction = (signature.kind == Kind::Send, signature.peer, entry.awaited.is_some());
             let queue = (device as u8, (!entry.call.is_collective()).then_some(direction));
             let head: &mut &Entry = heads.entry(queue).or_insert(entry);
             if number < head.call.number {
@@ -199,17 +223,22 @@ impl Journal {
             }
             last = last.filter(|last| last.began > entry.began).or(Some(entry));
         }
-        let aged = |entry: &Entry, age| Aged { call: entry.call, age, timeout: entry.timeout };
+        let aged = |entry: &Entry, age| Aged {
+            call: entry.call,
+            age,
+            timeout: entry.timeout,
+            is_awaited: entry.awaited.is_some(),
+        };
         let at_head = |entry: &Entry| {
             let advanced = if entry.call.is_collective() {
                 self.advanced[entry.call.device as usize]
             } else {
                 0
             };
-            aged(entry, self.waited_since(entry.began.max(advanced), now))
+            aged(entry, self.waited_since(entry.awaited.unwrap_or(entry.began).max(advanced), now))
         };
         let mut waiting: Vec<_> = heads.into_values().map(at_head).collect();
-        waiting.sort_by_key(|call| std::cmp::Reverse(call.age));
+        waiting.sort_by_key(|call| std::cmp::Reverse((call.is_awaited, call.age)));
         let last = last.map(|entry| aged(entry, now.since(entry.began)));
         Activity { collectives: self.collectives, last, waiting }
     }

@@ -25,7 +25,7 @@ mod tests;
 
 pub use agreement::{Peers, Scope};
 pub use audit::Check;
-pub use blame::STUCK_AFTER;
+pub use blame::{STUCK_AFTER, late_ranks};
 pub use call::NumberedCall;
 pub use environment::Environment;
 pub use journal::{

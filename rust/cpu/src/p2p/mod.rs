@@ -5,6 +5,7 @@
 //! offered, and flows straight into the receive that accepts it.
 
 mod frame;
+mod posted;
 mod receiver;
 mod sender;
 #[cfg(test)]
@@ -16,15 +17,19 @@ pub use transfer::{Progress, Transfer};
 use crate::pipe::Pipe;
 use crate::poll::Effort;
 use crate::shm::ShmDomain;
-use receiver::{Posted, Receiver};
+use posted::Posted;
+use receiver::Receiver;
 use rsccl_core::schedule::Topology;
-use rsccl_core::{DeviceKind, Error, Kind, Rank, Symptom};
+use rsccl_core::{Completion, DeviceKind, Error, Kind, Rank, Symptom};
 use rsccl_net::tcp::{ConnectionManager, Link};
 use sender::Sender;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 const CHANNEL_TO_SELF: usize = 128 * 1024;
+/// A check of the deadlines visits every transfer. The next waits this many times as long as it took.
+const CHECK_SPACING: u32 = 20;
 
 /// All of one rank's channels.
 pub struct Transfers {
@@ -36,6 +41,7 @@ pub struct Transfers {
     sending: Vec<Rank>,
     receivers: Vec<Receiver>,
     posted: Posted,
+    next_check: Option<Instant>,
 }
 
 impl Transfers {
@@ -53,7 +59,8 @@ impl Transfers {
             receivers: receivers.collect(),
             senders: BTreeMap::new(),
             sending: Vec::new(),
-            posted: Posted::new(),
+            posted: Posted::default(),
+            next_check: None,
             topology,
             domain,
             connections,
@@ -74,9 +81,9 @@ impl Transfers {
             // The peers take turns at being looked at first, so that a busy one starves no other.
             self.receivers.rotate_left(1);
         }
-        self.posted.push_back(transfer);
+        let key = self.posted.push(transfer);
         for receiver in &mut self.receivers {
-            if receiver.offer_unmatched(&mut self.posted, progress)? {
+            if receiver.offer_unmatched(&mut self.posted, key, progress)? {
                 break;
             }
         }
@@ -105,8 +112,7 @@ impl Transfers {
         for receiver in &mut self.receivers {
             receiver.advance(&mut self.posted, thorough, progress)?;
             if let Some(cause) = &receiver.ended {
-                let names_it = |receive: &Transfer| receive.call.peer() == Some(receiver.peer);
-                if receiver.pending().next().is_some() || self.posted.iter().any(names_it) {
+                if receiver.pending().next().is_some() || self.posted.names(Some(receiver.peer)) {
                     return Err(lost(receiver.peer, cause));
                 }
             } else if thorough {
@@ -118,7 +124,15 @@ impl Transfers {
 
     pub fn pending(&self) -> impl Iterator<Item = &Transfer> {
         let sends = self.sending.iter().flat_map(|peer| self.senders[peer].pending());
-        sends.chain(self.receivers.iter().flat_map(Receiver::pending)).chain(&self.posted)
+        sends.chain(self.receivers.iter().flat_map(Receiver::pending)).chain(self.posted.iter())
+    }
+
+    /// The peers of the transfers that `work` has pending, if it has any.
+    pub fn peers_of(&self, work: &Completion) -> Option<Vec<Rank>> {
+        let is_its = |transfer: &&Transfer| std::ptr::eq(transfer.ticket().completion(), work);
+        let mut its = self.pending().filter(is_its).peekable();
+        its.peek()?;
+        Some(its.filter_map(|transfer| transfer.call.peer()).collect())
     }
 
     fn connect(&mut self, peer: Rank) -> Result<(), Symptom> {
@@ -143,10 +157,17 @@ impl Transfers {
         Ok(())
     }
 
-    fn check_deadlines(&self) -> Result<(), Symptom> {
+    fn check_deadlines(&mut self) -> Result<(), Symptom> {
         let now = rsccl_net::clock::now();
-        match self.pending().find(|transfer| now - transfer.since >= transfer.timeout) {
-            None => Ok(()),
+        if self.next_check.is_some_and(|due| now < due) {
+            return Ok(());
+        }
+        let overdue = self.pending().find(|transfer| transfer.is_overdue(now));
+        match overdue {
+            None => {
+                self.next_check = Some(now + rsccl_net::clock::since(now) * CHECK_SPACING);
+                Ok(())
+            }
             Some(&Transfer { call, timeout, .. }) => {
                 let waiting_for = call.peer().into_iter().collect();
                 Err(Symptom::Stalled { device: DeviceKind::Cpu, call, after: timeout, waiting_for })

@@ -4,12 +4,13 @@
 //! message never holds up another.
 
 use super::frame::{Frame, FrameReader, Label, MAX_OFFERS, OutgoingFrame, WINDOW, malformed};
+use super::posted::{Key, Posted};
 use super::transfer::{Progress, STEPS_PER_TURN, Transfer};
 use crate::pipe::Pipe;
 use rsccl_core::schedule::{Span, calls_differ};
 use rsccl_core::{Kind, Rank, Signature, Symptom};
 use rsccl_net::tcp::Traffic;
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
 type Result<T, E = Symptom> = std::result::Result<T, E>;
@@ -21,8 +22,9 @@ pub struct Receiver {
     frames: FrameReader,
     /// The payload that is arriving, and how much of it has.
     filling: Option<(Target, usize)>,
-    /// Messages that no receive has matched, in order.
-    unmatched: VecDeque<(Label, Arrival)>,
+    /// Messages that no receive has matched, by tag and then by how many came before.
+    unmatched: BTreeMap<(i32, u64), (Label, Arrival)>,
+    arrivals: u64,
     offers: usize,
     /// Receives whose offers were accepted, in order.
     accepted: VecDeque<(u64, Transfer)>,
@@ -44,15 +46,13 @@ enum Arrival {
     Offer(u64),
 }
 
-/// Receives that no message has matched, in order.
-pub type Posted = VecDeque<Transfer>;
-
 impl Receiver {
     pub fn new(rank: Rank, peer: Rank, pipe: Pipe) -> Self {
         Self {
             frames: FrameReader::default(),
             filling: None,
-            unmatched: VecDeque::new(),
+            unmatched: BTreeMap::new(),
+            arrivals: 0,
             offers: 0,
             accepted: VecDeque::new(),
             answers: VecDeque::new(),
@@ -74,7 +74,7 @@ impl Receiver {
     }
 
     pub fn is_needed(&self, posted: &Posted) -> bool {
-        self.pending().next().is_some() || posted.iter().any(|receive| receive.takes(self.peer))
+        self.pending().next().is_some() || posted.names(Some(self.peer)) || posted.names(None)
     }
 
     pub fn watch(&self) {
@@ -83,18 +83,18 @@ impl Receiver {
         }
     }
 
-    /// Gives the last of the `posted` receives a message that came before it, if there is one.
+    /// Gives the receive that was just posted a message that came before it, if there is one.
     pub fn offer_unmatched(
         &mut self,
         posted: &mut Posted,
+        key @ (source, tag, _): Key,
         progress: &mut Progress,
     ) -> Result<bool> {
-        let wanted = |label: &Label| posted.back().is_some_and(|r| r.matches(self.peer, label));
-        let Some(index) = self.unmatched.iter().position(|(label, _)| wanted(label)) else {
-            return Ok(false);
-        };
-        let (label, arrival) = self.unmatched.remove(index).expect("just found");
-        let receive = self.claim(posted, posted.len() - 1, label)?;
+        let mut tagged = self.unmatched.range((tag, 0)..=(tag, u64::MAX));
+        let is_wanted = source.is_none_or(|source| source == self.peer);
+        let Some((&oldest, _)) = tagged.next().filter(|_| is_wanted) else { return Ok(false) };
+        let (label, arrival) = self.unmatched.remove(&oldest).expect("just found");
+        let receive = self.claim(posted, key, label)?;
         self.deliver(label, arrival, receive, progress);
         self.write_answers(progress);
         Ok(true)
@@ -191,19 +191,21 @@ impl Receiver {
     ) -> Result<()> {
         match self.find(posted, label)? {
             Some(receive) => self.deliver(label, arrival, receive, progress),
-            None => self.unmatched.push_back((label, arrival)),
+            None => {
+                self.arrivals += 1;
+                self.unmatched.insert((label.tag, self.arrivals), (label, arrival));
+            }
         }
         Ok(())
     }
 
     fn find(&self, posted: &mut Posted, label: Label) -> Result<Option<Transfer>> {
-        let index = posted.iter().position(|receive| receive.matches(self.peer, &label));
-        index.map(|index| self.claim(posted, index, label)).transpose()
+        posted.find(self.peer, label.tag).map(|key| self.claim(posted, key, label)).transpose()
     }
 
     /// Takes a receive that matches `label`. One of another size stays, to fail with the group.
-    fn claim(&self, posted: &mut Posted, index: usize, label: Label) -> Result<Transfer> {
-        let receive = &posted[index];
+    fn claim(&self, posted: &mut Posted, key: Key, label: Label) -> Result<Transfer> {
+        let receive = posted.get(key);
         if receive.buffer.len as u64 != label.bytes {
             let send = Signature {
                 kind: Kind::Send,
@@ -215,7 +217,7 @@ impl Receiver {
             let error = calls_differ((self.peer, send), (self.rank, receive.call));
             return Err(Symptom::Mismatch { call: receive.call, error });
         }
-        Ok(posted.remove(index).expect("just seen"))
+        Ok(posted.remove(key))
     }
 
     fn deliver(

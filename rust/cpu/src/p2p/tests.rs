@@ -74,14 +74,15 @@ proptest! {
         let (mut receiver, mut progress) = (Receiver::new(0, 1, pipe), Progress::default());
         let mut buffers = [[0xee; FRAME_BYTES + GUARD]; 3];
         let receives = buffers.iter_mut().map(|buffer| transfer(Kind::Recv, &mut buffer[..FRAME_BYTES], 0));
-        let mut posted: Posted = receives.collect();
+        let mut posted = Posted::default();
+        receives.for_each(|receive| _ = posted.push(receive));
         for fragment in wire.chunks(step) {
             say(&mut peer, fragment);
             if receiver.advance(&mut posted, true, &mut progress).is_err() {
                 break;
             }
         }
-        prop_assert_eq!(progress.finished + receiver.pending().count() + posted.len(), 3);
+        prop_assert_eq!(progress.finished + receiver.pending().count() + posted.iter().count(), 3);
         prop_assert!(buffers.iter().all(|buffer| buffer[FRAME_BYTES..] == [0xee; GUARD]));
     }
 
@@ -111,7 +112,7 @@ fn a_peer_that_ignores_the_limits_is_cut_off_at_them() {
         for _ in 0..=allowed {
             assert!(receiver.ended.is_none());
             say(&mut peer, &message);
-            receiver.advance(&mut Posted::new(), true, &mut Progress::default()).unwrap();
+            receiver.advance(&mut Posted::default(), true, &mut Progress::default()).unwrap();
         }
         assert_eq!(receiver.ended.unwrap().to_string(), "it sent a malformed message");
     }

@@ -2,6 +2,7 @@ use super::frame::Label;
 use crate::ticket::Ticket;
 use rsccl_core::schedule::Span;
 use rsccl_core::{Kind, Op, Rank, Signature};
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 /// How many reads or writes one channel gets before the next has its turn.
@@ -11,7 +12,8 @@ pub const STEPS_PER_TURN: usize = 8;
 pub struct Transfer {
     pub(super) call: Signature,
     pub(super) buffer: Span,
-    pub(super) since: Instant,
+    /// When someone was first seen to wait for it.
+    since: Cell<Option<Instant>>,
     pub(super) timeout: Duration,
     ticket: Ticket,
 }
@@ -22,7 +24,7 @@ impl Transfer {
     pub unsafe fn new(op: &Op, timeout: Duration, ticket: Ticket) -> Self {
         let side = if op.kind == Kind::Send { &op.input } else { &op.output };
         let buffer = Span::of(side.whole(), op.dtype);
-        Self { call: Signature::of(op), buffer, since: rsccl_net::clock::now(), timeout, ticket }
+        Self { call: Signature::of(op), buffer, since: Cell::new(None), timeout, ticket }
     }
 
     pub fn ticket(&self) -> &Ticket {
@@ -33,12 +35,12 @@ impl Transfer {
         Label { tag: self.call.tag, dtype: self.call.dtype, bytes: self.buffer.len as u64 }
     }
 
-    pub(super) fn takes(&self, source: Rank) -> bool {
-        self.call.peer().is_none_or(|peer| peer == source)
-    }
-
-    pub(super) fn matches(&self, source: Rank, label: &Label) -> bool {
-        self.call.tag == label.tag && self.takes(source)
+    /// The timeout runs from the wait: a receive may stay posted for as long as the job runs.
+    pub(super) fn is_overdue(&self, now: Instant) -> bool {
+        if self.since.get().is_none() && self.ticket.completion().is_awaited() {
+            self.since.set(Some(now));
+        }
+        self.since.get().is_some_and(|since| now - since >= self.timeout)
     }
 }
 

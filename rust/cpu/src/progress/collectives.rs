@@ -52,22 +52,44 @@ pub struct Queued {
     pub ticket: Ticket,
 }
 
-/// A queued collective that has the token.
+/// What a collective's future gives.
+pub type Ended = (Token, Step);
+
+#[inline]
+pub async fn run_with(mut token: Token, op: &Op) -> Ended {
+    let outcome = token.run(op).await;
+    (token, outcome)
+}
+
+/// A collective that has the token, and that any driver may advance.
 pub struct Running {
-    future: Pin<Box<dyn Future<Output = (Token, Step)> + Send>>,
+    future: Pin<Box<dyn Future<Output = Ended> + Send>>,
     clock: Clock,
     call: Signature,
     pub ticket: Ticket,
 }
 
 impl Running {
-    pub fn start(mut token: Token, Queued { op, timeout, ticket }: Queued) -> Self {
+    pub fn start(token: Token, Queued { op, timeout, ticket }: Queued) -> Self {
         let call = Signature::of(&op);
-        let future = Box::pin(async move {
-            let outcome = token.run(&op).await;
-            (token, outcome)
-        });
+        let future = Box::pin(async move { run_with(token, &op).await });
         Self { future, clock: Clock::new(timeout), call, ticket }
+    }
+
+    /// Takes over a collective that has begun on a caller's stack.
+    ///
+    /// # Safety
+    /// `future` stays where it is, untouched, for as long as this exists.
+    pub unsafe fn borrow<'a>(
+        future: Pin<&'a mut (dyn Future<Output = Ended> + Send + 'a)>,
+        clock: Clock,
+        op: &Op,
+        ticket: Ticket,
+    ) -> Self {
+        type Boxed<'a> = Pin<Box<dyn Future<Output = Ended> + Send + 'a>>;
+        // SAFETY: only the lifetime changes, and the caller vouches for that.
+        let future = unsafe { std::mem::transmute::<Boxed<'a>, Boxed<'static>>(Box::pin(future)) };
+        Self { future, clock, call: Signature::of(op), ticket }
     }
 
     /// Must not be called again once it is ready.

@@ -9,7 +9,7 @@ use crate::shm::{OwnDoorbell, Topics};
 use crate::ticket::Ticket;
 use parking_lot::Mutex;
 use rsccl_core::schedule::Schedule;
-use rsccl_core::{Completion, Done, Error, ErrorKind, Op, Result, Supervisor, Symptom};
+use rsccl_core::{Completion, Done, Error, ErrorKind, Op, Rank, Result, Supervisor, Symptom};
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -119,6 +119,30 @@ impl ProgressEngine {
         Ok(completion)
     }
 
+    /// Makes `running`, and then the `rest` of its batch, the first of the submitted work. Says
+    /// whether it did: not once the group has halted.
+    pub(super) fn adopt(self: &Arc<Self>, running: Running, rest: Vec<Queued>) -> bool {
+        let (mut current, mut inbox) = (self.running.lock(), self.inbox.lock());
+        if self.halted.load(SeqCst) {
+            return false;
+        }
+        // Without a worker, the caller still finishes the call.
+        let _ = self.start_worker();
+        self.pending_collectives.fetch_add(1 + rest.len(), SeqCst);
+        rest.into_iter().rev().for_each(|queued| inbox.collectives.push_front(queued));
+        *current = Some(running);
+        true
+    }
+
+    /// The ranks from which `work` needs something next, as far as this rank can see.
+    pub fn waiting_for(&self, work: &Completion) -> Vec<Rank> {
+        let peers = self.transfers.lock().as_ref().and_then(|transfers| transfers.peers_of(work));
+        let mut ranks = peers.unwrap_or_else(|| self.poll_state.waiting_for.lock().clone());
+        ranks.sort_unstable();
+        ranks.dedup();
+        ranks
+    }
+
     fn check_open(&self) -> Result<()> {
         match self.failure.get() {
             Some(error) => Err(error.clone()),
@@ -170,7 +194,8 @@ impl ProgressEngine {
             Poll::Ready(Err(symptom)) => self.halt(symptom),
             Poll::Ready(Ok(token)) => {
                 // Before the token moves on, so that collectives are seen to finish in order.
-                current.take().expect("it just ran").ticket.succeed(None);
+                let ticket = current.take().expect("it just ran").ticket;
+                ticket.succeed(None);
                 self.token.put(token);
                 self.pending_collectives.fetch_sub(1, SeqCst);
                 self.doorbell.ring(Topics::LOCAL);
@@ -272,10 +297,5 @@ fn destroyed() -> Error {
 /// A bug must fail the group, not leave its waiters without a driver.
 #[inline]
 pub(super) fn contain_panic<R>(body: impl FnOnce() -> R) -> Result<R, Symptom> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).map_err(|_| {
-        Symptom::Known(Error::new(
-            ErrorKind::System,
-            "rsccl's CPU transport panicked; this is a bug",
-        ))
-    })
+    rsccl_os::thread::contain_panic(body).map_err(Symptom::Known)
 }

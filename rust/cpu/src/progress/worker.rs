@@ -2,12 +2,12 @@
 //!
 //! Waking a thread costs more than a small operation, and many programs wait right after they
 //! submit. As long as they do, the worker is not woken: it naps, and takes over only what it finds
-//! left alone. When the group falls silent it sleeps for good.
+//! left alone. When the group falls silent, or its waiter sleeps, it sleeps for good.
 
 use super::{Backoff, ProgressEngine, SLICE};
 use crate::poll::Turn;
 use crate::shm::Topics;
-use rsccl_core::{Error, Result};
+use rsccl_core::{Result, Symptom};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread;
@@ -60,10 +60,12 @@ impl ProgressEngine {
     /// Starts the worker if there is none yet. The caller holds the inbox.
     pub(super) fn start_worker(self: &Arc<Self>) -> Result<()> {
         if self.handoff.worker.get().is_none() {
-            let engine = self.clone();
-            let started =
-                thread::Builder::new().name("rsccl-cpu".into()).spawn(move || engine.work());
-            let handle = started.map_err(|cause| Error::system("starting a thread", cause))?;
+            let (engine, failing) = (self.clone(), self.clone());
+            let on_panic = move |error| {
+                failing.halt(Symptom::Known(error));
+                failing.diagnose();
+            };
+            let handle = rsccl_os::thread::spawn("cpu", move || engine.work(), on_panic)?;
             self.handoff.worker.get_or_init(|| handle.thread().clone());
             *self.handoff.handle.lock() = Some(handle);
         }
@@ -73,9 +75,9 @@ impl ProgressEngine {
     pub(super) fn stop_worker(&self) {
         self.handoff.stopping.store(true, SeqCst);
         let handle = self.handoff.handle.lock().take();
-        if let Some(handle) = handle.filter(|it| it.thread().id() != thread::current().id()) {
+        if let Some(handle) = handle {
             handle.thread().unpark();
-            let _ = handle.join();
+            rsccl_os::thread::join(handle);
         }
     }
 
@@ -92,7 +94,7 @@ impl ProgressEngine {
                 let mut backoff = Backoff::of_worker();
                 while !backoff.drive(&self.doorbell, SLICE, || self.topics(), poll) {}
                 self.doorbell.ring(Topics::LOCAL);
-            } else if since_left < NAPS_END {
+            } else if since_left < NAPS_END && !handoff.stalled.load(Relaxed) {
                 handoff.napping.store(true, SeqCst);
                 thread::park_timeout(NAP);
             } else {

@@ -7,6 +7,7 @@ use super::{Doorbell, Mapping, OwnDoorbell, ShmDomain};
 use rsccl_core::schedule::Layout;
 use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster};
 use rsccl_net::{Private, clock};
+use rsccl_os::descriptor;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
@@ -23,6 +24,7 @@ use std::time::Duration;
 const ASK_INTERRUPT_EVERY: Duration = Duration::from_millis(20);
 /// A full socket gives no sign when it has room again.
 const RESEND_AFTER: Duration = Duration::from_millis(1);
+const LAST_WORDS: Duration = Duration::from_millis(200);
 
 /// This rank's segment, and the socket at which it awaits the others'.
 pub struct Offer {
@@ -72,12 +74,20 @@ impl Offer {
 
         let mut unsent: Vec<_> = members.iter().filter(|(rank, _)| *rank != roster.rank).collect();
         let (start, mut asked) = (clock::now(), Duration::ZERO);
+        let mut refused = None;
         loop {
             for entry @ &(rank, socket_id) in std::mem::take(&mut unsent) {
                 match self.send(socket_id, &proof(roster, roster.rank, rank)) {
                     Ok(()) => {}
                     Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => unsent.push(entry),
                     Err(Errno::CONNREFUSED) => {
+                        // It may be telling the group why, which `interrupt` would hear.
+                        if clock::since(*refused.get_or_insert_with(clock::now))
+                            < LAST_WORDS.min(timeout / 2)
+                        {
+                            unsent.push(entry);
+                            continue;
+                        }
                         let message = format!("rank {rank} left while the group was being set up");
                         return Err(Error::new(ErrorKind::PeerLost, message));
                     }
@@ -89,7 +99,7 @@ impl Offer {
                 let Some((token, segment)) = self.receive().map_err(failed)? else { break };
                 let is_from = |&(rank, _): &(Rank, u64)| proof(roster, rank, roster.rank) == token;
                 if let Some(member) = members.iter().position(is_from) {
-                    let segment = segment.ok_or_else(|| failed(Errno::MFILE.into()))?;
+                    let segment = segment.ok_or_else(|| failed(descriptor::limit_error()))?;
                     mappings[member] =
                         Some(Mapping::shared(segment.as_fd(), bytes).map_err(failed)?);
                 }
@@ -138,7 +148,9 @@ impl Offer {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut control, mut token) = (RecvAncillaryBuffer::new(&mut space), [0; 32]);
         let data = &mut [IoSliceMut::new(&mut token)];
-        match net::recvmsg(&self.socket, data, &mut control, RecvFlags::CMSG_CLOEXEC) {
+        let receive =
+            || Ok(net::recvmsg(&self.socket, data, &mut control, RecvFlags::CMSG_CLOEXEC));
+        match descriptor::open(receive)? {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
             received => received?,
         };

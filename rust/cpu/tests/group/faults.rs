@@ -120,12 +120,35 @@ fn an_interrupt_fails_the_group() {
     for op in [Op::barrier(), recv(&mut [], Some(1), 0)] {
         let group = Group::on(&[0, 0]);
         // SAFETY: the operations have no buffers.
-        let outcome = unsafe { group.members[0].transport.run(&[op], TIMEOUT, &|| true) };
+        let outcome = unsafe { group.members[0].transport.run(&[op], TIMEOUT, Some(&|| true)) };
         assert_eq!(outcome, Err(Error::interrupted()));
         assert_eq!(
             *group.supervisor.symptoms.lock().unwrap(),
             [Symptom::Known(Error::interrupted())]
         );
+    }
+}
+
+#[test]
+fn an_interrupt_may_make_calls_and_they_follow_the_whole_batch() {
+    for hosts in PAIRS {
+        let asked = std::sync::Barrier::new(2);
+        Group::on(hosts).each(|me| {
+            let (mut sums, once) = ([[1u32; 3]; 2], std::sync::Once::new());
+            let batch = sums.each_mut().map(|sum| in_place(Kind::AllReduce, DType::U32, sum));
+            let interrupt = || {
+                once.call_once(|| _ = (asked.wait(), me.run(Op::barrier()).unwrap()));
+                false
+            };
+            if me.rank == 0 {
+                // SAFETY: the sums outlive the call.
+                unsafe { me.transport.run(&batch, TIMEOUT, Some(&interrupt)) }.unwrap();
+            } else {
+                asked.wait();
+                batch.into_iter().chain([Op::barrier()]).for_each(|op| _ = me.run(op).unwrap());
+            }
+            assert_eq!(std::hint::black_box(sums), [[2; 3]; 2]);
+        });
     }
 }
 

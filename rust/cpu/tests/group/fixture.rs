@@ -96,7 +96,7 @@ impl Member {
     pub fn run_within(&self, timeout: Duration, mut op: Op) -> Outcome {
         op.validate(self.rank, self.size)?;
         // SAFETY: see above.
-        unsafe { self.transport.run(&[op], timeout, &|| false) }
+        unsafe { self.transport.run(&[op], timeout, None) }
     }
 
     pub fn submit(&self, ops: impl IntoIterator<Item = Op>) -> Arc<Completion> {

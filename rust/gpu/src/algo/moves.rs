@@ -9,8 +9,16 @@ pub fn is_even(parts: &Parts) -> bool {
     parts.buffers().windows(2).all(|pair| pair[0].count == pair[1].count)
 }
 
+/// The address of each part, when they lie one after another from `start`.
+pub fn end_to_end(parts: &Parts, dtype: DType, start: usize) -> impl Iterator<Item = usize> {
+    let place = move |next: &mut usize, part: &Buffer| {
+        Some(std::mem::replace(next, *next + part.bytes(dtype)))
+    };
+    parts.buffers().iter().scan(start, place)
+}
+
 impl Launcher<'_> {
-    /// An all-gather of even parts goes to `scratch`, where there is any.
+    /// An all-gather goes to `scratch`, where there is any.
     pub fn plan_move(&self, op: &Op, scratch: Option<usize>, steps: &mut Steps) -> Result<()> {
         let Member { rank, size, .. } = self.member;
         let (input, output) = (op.input.whole(), op.output.whole());
@@ -30,15 +38,15 @@ impl Launcher<'_> {
                 let to = scratch.unwrap_or(output.addr);
                 steps.push(Step::AllGather { from: input.addr, to, bytes: input.bytes(op.dtype) });
             }
-            Kind::AllGather => steps.extend((0..size).map(|root| {
-                let (to, bytes) = (output_for(root).addr, output_for(root).bytes(op.dtype));
-                Step::Broadcast {
-                    from: if root == rank { input.addr } else { to },
-                    to,
-                    bytes,
-                    root,
-                }
-            })),
+            Kind::AllGather => {
+                let aside = end_to_end(&op.output, op.dtype, scratch.unwrap_or(0));
+                steps.extend(aside.enumerate().map(|(root, aside)| {
+                    let part = output_for(root);
+                    let to = if scratch.is_some() { aside } else { part.addr };
+                    let from = if root == rank { input.addr } else { to };
+                    Step::Broadcast { from, to, bytes: part.bytes(op.dtype), root }
+                }));
+            }
             Kind::Gather if rank != root => transfer(steps, op.dtype, root, input, nothing),
             Kind::Scatter if rank != root => transfer(steps, op.dtype, root, nothing, output),
             Kind::Gather => self.plan_exchange(op.dtype, steps, |peer| {

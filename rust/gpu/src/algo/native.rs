@@ -5,9 +5,10 @@
 
 use super::algorithm::Algorithm;
 use super::launcher::{Launcher, Steps};
-use super::moves::is_even;
+use super::moves::{end_to_end, is_even};
 use crate::bootstrap::Member;
 use crate::sys::{Combine, Step, nccl_reduction};
+use rsccl_core::schedule::any_overlap;
 use rsccl_core::{Buffer, DType, Kind, Op, Parts, ReduceOp, Result};
 
 /// The first compute capability on which NCCL reduces 8-bit floats.
@@ -29,6 +30,12 @@ impl Native {
 impl Algorithm for Native {
     fn scratch_bytes(&self, op: &Op, _: &Member) -> usize {
         match op.kind {
+            // NCCL may pass a part on from where it has put it.
+            Kind::AllGather
+                if !is_even(&op.output) && any_overlap(op.output.buffers(), op.dtype) =>
+            {
+                op.output.count() * op.dtype.size()
+            }
             Kind::AllGather => packed_bytes(&op.output, op.dtype),
             Kind::ReduceScatter => packed_bytes(&op.input, op.dtype),
             _ => 0,
@@ -51,10 +58,8 @@ impl Algorithm for Native {
     /// Hands out the parts that an all-gather has left in scratch space.
     fn launch(&self, launcher: &Launcher, op: &Op, scratch: Option<usize>) -> Result<()> {
         let Some(scratch) = scratch.filter(|_| op.kind == Kind::AllGather) else { return Ok(()) };
-        op.output.buffers().iter().enumerate().try_for_each(|(rank, part)| {
-            let bytes = part.bytes(op.dtype);
-            launcher.copy(scratch + rank * bytes, part.addr, bytes)
-        })
+        let mut parts = op.output.buffers().iter().zip(end_to_end(&op.output, op.dtype, scratch));
+        parts.try_for_each(|(part, from)| launcher.copy(from, part.addr, part.bytes(op.dtype)))
     }
 }
 

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 
 /// `RSCCL_TUNING_FILE`, or else a file in the user's cache.
 pub fn tuning_file() -> Option<PathBuf> {
-    let named = std::env::var_os("RSCCL_TUNING_FILE").filter(|path| !path.is_empty());
-    named.map(PathBuf::from).or_else(|| Some(user_cache()?.join("tuning.json")))
+    rsccl_os::path::from_env("RSCCL_TUNING_FILE")
+        .or_else(|| Some(user_cache()?.join("tuning.json")))
 }
 
 /// A bad file costs speed at most, so it is reported and does not stop the job.

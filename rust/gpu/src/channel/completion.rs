@@ -4,7 +4,7 @@ use super::in_flight::{End, Pending};
 use super::state::Channel;
 use crate::device::Unmarked;
 use crate::sys::Stream;
-use rsccl_core::{Result, Symptom};
+use rsccl_core::{Error, Result, Symptom};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -15,6 +15,10 @@ impl Unmarked for Channel {
             let event = device.event(false)?;
             device.cuda.record(event.get(), Stream::DEFAULT).map(|()| event)
         })
+    }
+
+    fn fail(&self, error: Error) {
+        self.group.report(error);
     }
 
     fn mark_in_background(&self) -> Result<()> {

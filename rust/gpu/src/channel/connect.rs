@@ -5,11 +5,12 @@ use super::state::{Channel, Connection};
 use crate::algo::Selector;
 use crate::bootstrap::{Bootstrap, Topology};
 use crate::link::Links;
-use rsccl_core::{Error, Result};
+use rsccl_core::Result;
 use std::sync::Arc;
 
 /// Connects `channel` to those that its peers made under the same key.
 pub fn spawn(channel: Arc<Channel>) -> Result<()> {
+    let group = channel.group.clone();
     let run = move || {
         if let Err(error) = connect(&channel)
             && !is_closed(&channel)
@@ -17,8 +18,7 @@ pub fn spawn(channel: Arc<Channel>) -> Result<()> {
             channel.group.report(error);
         }
     };
-    let spawned = std::thread::Builder::new().name("rsccl-connect".into()).spawn(run);
-    spawned.map(drop).map_err(|error| Error::system("starting a thread", error))
+    rsccl_os::thread::spawn("connect", run, move |error| drop(group.report(error))).map(drop)
 }
 
 fn is_closed(channel: &Channel) -> bool {

@@ -39,7 +39,8 @@ pub fn spawn(channel: &Arc<Channel>, ending: Ending) -> Option<JoinHandle<()>> {
             tracing::debug!("could not free a communicator: {error}");
         }
     };
-    std::thread::Builder::new().name("rsccl-teardown".into()).spawn(run).ok()
+    // The group has ended already, so a panic has nothing left to fail.
+    rsccl_os::thread::spawn("teardown", run, drop).ok()
 }
 
 pub fn wait_for(threads: &[JoinHandle<()>], limit: Duration) {

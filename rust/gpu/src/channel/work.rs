@@ -76,6 +76,11 @@ impl Work {
         &self.completion
     }
 
+    /// Whether the call is part of a CUDA graph.
+    pub fn is_captured(&self) -> bool {
+        self.captured
+    }
+
     /// Asks the GPU, without waiting for the watchdog to do so.
     pub fn poll(&self) -> Option<&Outcome> {
         let is_reached = |part: &SubWork| {

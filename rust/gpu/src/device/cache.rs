@@ -5,6 +5,7 @@
 
 use crate::sys::Compiler;
 use rsccl_core::Result;
+use rsccl_os::path::from_env;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -13,8 +14,7 @@ const FOLDER: &str = "kernels-1";
 
 /// rsccl's folder in the user's cache.
 pub fn user_cache() -> Option<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-    let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    let cache = from_env("XDG_CACHE_HOME").or_else(|| Some(from_env("HOME")?.join(".cache")));
     Some(cache?.join("rsccl"))
 }
 

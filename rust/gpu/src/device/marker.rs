@@ -7,6 +7,7 @@
 
 use parking_lot::Mutex;
 use rsccl_core::{Error, Result};
+use rsccl_os::thread;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -19,6 +20,8 @@ pub trait Unmarked: Send + Sync {
     fn mark(&self) -> Result<()>;
     /// The same on a thread that has not entered the device.
     fn mark_in_background(&self) -> Result<()>;
+    /// Fails its group.
+    fn fail(&self, error: Error);
 }
 
 #[derive(Default)]
@@ -59,11 +62,12 @@ impl Marker {
                 let serve = move || {
                     for channel in queue {
                         // A failure shows again in the watchdog's own calls.
-                        let _ = channel.mark_in_background();
+                        if let Err(panic) = thread::contain_panic(|| channel.mark_in_background()) {
+                            channel.fail(panic);
+                        }
                     }
                 };
-                let builder = std::thread::Builder::new().name("rsccl-marker".into());
-                builder.spawn(serve).map_err(|error| Error::system("starting a thread", error))?;
+                thread::spawn("marker", serve, drop)?;
                 thread.insert(requests)
             }
         };

@@ -23,6 +23,7 @@ impl<T: Send + 'static> Background<T> {
         undo: impl FnOnce(T) + Send + 'static,
     ) -> Result<Self> {
         let (sender, receiver) = sync_channel(0);
+        let reporter = sender.clone();
         let run = move || {
             let entered = device.enter_in_background();
             let result = entered.as_ref().map_err(Error::clone).and_then(|_| call());
@@ -30,8 +31,8 @@ impl<T: Send + 'static> Background<T> {
                 undo(late);
             }
         };
-        let spawned = std::thread::Builder::new().name("rsccl-nccl".into()).spawn(run);
-        spawned.map(|_| Self(receiver)).map_err(|error| Error::system("starting a thread", error))
+        let on_panic = move |error| drop(reporter.send(Err(error)));
+        rsccl_os::thread::spawn("nccl", run, on_panic).map(|_| Self(receiver))
     }
 
     fn finish(self, what: &str, timeout: Duration, interrupt: Interrupt) -> Result<T> {

@@ -60,8 +60,8 @@ impl Messages {
         self.busy.is_empty()
     }
 
-    pub fn waiting_for(&self) -> Vec<Rank> {
-        self.busy.clone()
+    pub fn waiting_for(&self) -> impl Iterator<Item = Rank> {
+        self.busy.iter().copied()
     }
 
     /// Gives every busy socket one turn, and returns how many bytes moved.

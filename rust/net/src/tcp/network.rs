@@ -1,8 +1,7 @@
 use super::reactor::Reactor;
 use super::{ConnectionManager, Traffic};
 use crate::{Endpoint, Listener};
-use rsccl_core::Roster;
-use std::io;
+use rsccl_core::{Error, Result, Roster, Supervisor, Symptom};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -15,15 +14,20 @@ pub struct Network {
 
 impl Network {
     /// The thread calls `wake` when a watched socket is ready, or a link has been made or refused.
+    /// It fails the group through `supervisor` if this process cannot make links any more.
     pub fn start(
         listener: Listener,
         peers: Vec<Endpoint>,
         roster: &Roster,
+        supervisor: Arc<dyn Supervisor>,
         wake: impl Fn(Traffic) + Send + 'static,
-    ) -> io::Result<Self> {
-        let connections = Arc::new(ConnectionManager::new()?);
-        let reactor = Reactor::new(connections.clone(), listener, peers, roster, Box::new(wake))?;
-        let reactor = thread::Builder::new().name("rsccl-tcp".into()).spawn(|| reactor.run())?;
+    ) -> Result<Self> {
+        let failed = |cause| Error::system("starting the TCP transport", cause);
+        let connections = Arc::new(ConnectionManager::new().map_err(failed)?);
+        let fail = move |error| drop(supervisor.diagnose(Symptom::Known(error)));
+        let reactor = Reactor::new(connections.clone(), listener, peers, roster, Box::new(wake));
+        let (reactor, on_panic) = (reactor.map_err(failed)?, fail.clone());
+        let reactor = rsccl_os::thread::spawn("tcp", || reactor.run(fail), on_panic)?;
         Ok(Self { connections, reactor })
     }
 
@@ -35,7 +39,7 @@ impl Network {
     /// goes on sending after that, as long as the peer stays silent.
     pub fn close(self, linger: Duration) {
         self.connections.stop();
-        let _ = self.reactor.join();
+        rsccl_os::thread::join(self.reactor);
         let start = Instant::now();
         for socket in self.connections.take_sockets() {
             while !socket.is_settled() && start.elapsed() < linger {

@@ -2,7 +2,8 @@
 
 use super::{ConnectionManager, Link, Socket, Traffic};
 use crate::{Claim, Endpoint, Handshake, Listener, Refusal, Secret, Stream};
-use rsccl_core::{Rank, Roster};
+use rsccl_core::{Error, Rank, Roster};
+use rsccl_os::descriptor;
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -20,6 +21,8 @@ const LISTENER: u64 = WAKER + 1;
 /// that is dropped with them dials again.
 const MAX_STRANGERS: usize = 64;
 const STRANGER_LIFETIME: Duration = Duration::from_secs(10);
+/// How long a connection may wait for a descriptor, which another thread may be about to close.
+const SHORTAGE_GRACE: Duration = Duration::from_secs(1);
 const DIALS: u32 = 5;
 const HOUSEKEEPING: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
@@ -38,8 +41,10 @@ pub struct Reactor {
     /// By token, so the oldest come first.
     pending: BTreeMap<u64, Handshaking>,
     next_token: u64,
-    /// Accepting failed, most likely for lack of descriptors, and is to be tried again.
-    accept_failed: bool,
+    /// Since when a connection could not be made for lack of resources, and the latest cause.
+    shortage: Option<(Instant, io::Error)>,
+    /// The links to dial once that has passed, each with its attempt.
+    postponed: Vec<(Link, u32)>,
 }
 
 /// A connection in its handshake.
@@ -79,7 +84,8 @@ impl Reactor {
             rank: roster.rank,
             pending: BTreeMap::new(),
             next_token: LISTENER + 1,
-            accept_failed: false,
+            shortage: None,
+            postponed: Vec::new(),
             connections,
             listener,
             peers,
@@ -87,14 +93,15 @@ impl Reactor {
         })
     }
 
-    pub fn run(mut self) {
+    /// Calls `fail` if a shortage lasts.
+    pub fn run(mut self, fail: impl FnOnce(Error)) {
         let mut events = Vec::with_capacity(64);
         loop {
-            let has_timers = self.accept_failed || self.strangers().next().is_some();
+            let has_timers = self.shortage.is_some() || self.strangers().next().is_some();
             let limit = has_timers.then_some(&HOUSEKEEPING);
             let _ = epoll::wait(&*self.connections.epoll, spare_capacity(&mut events), limit);
-            if self.accept_failed {
-                self.accept();
+            if let Some(cause) = self.retry() {
+                return fail(Error::system("connecting to other ranks", cause));
             }
             for event in events.drain(..) {
                 match event.data.u64() {
@@ -111,6 +118,20 @@ impl Reactor {
         }
     }
 
+    /// Tries again what a shortage held up, and returns its cause if it has lasted too long.
+    fn retry(&mut self) -> Option<io::Error> {
+        let (since, _) = self.shortage.take()?;
+        std::mem::take(&mut self.postponed).into_iter().for_each(|(link, n)| self.dial(link, n));
+        self.accept();
+        self.shortage.as_mut()?.0 = since;
+        self.shortage.take_if(|_| since.elapsed() > SHORTAGE_GRACE).map(|(_, cause)| cause)
+    }
+
+    fn note_shortage(&mut self, cause: io::Error) {
+        let since = self.shortage.take().map_or_else(Instant::now, |(since, _)| since);
+        self.shortage = Some((since, cause));
+    }
+
     fn dial(&mut self, link: Link, attempt: u32) {
         let (purpose, to) = match link {
             Link::Collectives(peer) => (FOR_COLLECTIVES, peer),
@@ -120,10 +141,13 @@ impl Reactor {
         let (handshake, role) =
             (Handshake::dial(claim, &self.secret), Role::Dialer { link, attempt });
         let dialed = crate::connect(&self.peers[to]);
-        if let Err(cause) =
-            dialed.and_then(|stream| self.begin(Handshaking { stream, handshake, role }))
-        {
-            self.give_up(link, cause.into());
+        match dialed.and_then(|stream| self.begin(Handshaking { stream, handshake, role })) {
+            Ok(()) => {}
+            Err(cause) if descriptor::is_at_limit(&cause) => {
+                self.postponed.push((link, attempt));
+                self.note_shortage(cause);
+            }
+            Err(cause) => self.give_up(link, cause.into()),
         }
     }
 
@@ -137,14 +161,12 @@ impl Reactor {
                         self.begin(Handshaking { stream, handshake: Handshake::accept(), role });
                 }
                 Err(cause) => {
-                    if !std::mem::replace(&mut self.accept_failed, true) {
-                        tracing::warn!("cannot accept connections from other ranks: {cause}");
-                    }
-                    return;
+                    // Strangers must not be why a member is kept out.
+                    self.pending.retain(|_, it| !matches!(it.role, Role::Stranger { .. }));
+                    return self.note_shortage(cause);
                 }
             }
         }
-        self.accept_failed = false;
         let (poller, token) = (&*self.connections.epoll, EventData::new_u64(LISTENER));
         let _ = epoll::modify(poller, &self.listener, token, once(EventFlags::IN));
     }

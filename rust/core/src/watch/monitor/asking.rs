@@ -122,7 +122,8 @@ impl HealthMonitor {
     pub(super) fn warn(&mut self, activity: &Activity, local: &dyn Environment) {
         let waits = &activity.waiting;
         self.warned_of.take_if(|call| waits.iter().all(|wait| wait.call != *call));
-        let overdue = waits.iter().find(|wait| wait.age >= LATEST_WARNING.min(wait.timeout / 2));
+        let overdue =
+            activity.awaited().find(|wait| wait.age >= LATEST_WARNING.min(wait.timeout / 2));
         let Some(&wait) =
             overdue.filter(|_| self.warned_of.is_none() && self.own_failure.is_none())
         else {

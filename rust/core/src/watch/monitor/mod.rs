@@ -54,6 +54,7 @@ pub struct HealthMonitor {
     own_failure: Option<Question>,
     finding: Option<(String, Duration)>,
     warned_of: Option<NumberedCall>,
+    unreviewed_ticks: usize,
     /// As the other ranks are told.
     failure: Option<Error>,
 }
@@ -82,6 +83,7 @@ impl HealthMonitor {
             own_failure: None,
             finding: None,
             warned_of: None,
+            unreviewed_ticks: 0,
             failure: None,
             naming,
         };
@@ -175,7 +177,8 @@ impl HealthMonitor {
             Symptom::Mismatch { call, mut error } => {
                 if let Some(call) = local.journal().lock().find(DeviceKind::Cpu, &call) {
                     let kind = if call.is_collective() { "collective" } else { "receive" };
-                    error.message += &format!(" ({kind} #{})", call.number);
+                    let end = error.message.find('\n').unwrap_or(error.message.len());
+                    error.message.insert_str(end, &format!(" ({kind} #{})", call.number));
                 }
                 return self.fail(self.naming.own(&error));
             }
@@ -195,7 +198,7 @@ impl HealthMonitor {
         if self.failure.is_none()
             && self.inquiry.is_none()
             && self.fresh_finding(local.time()).is_none()
-            && let Some(&wait) = activity(local).waiting.first()
+            && let Some(&wait) = activity(local).awaited().next()
         {
             self.ask(Question::Slow(wait), false, local);
         }
@@ -214,18 +217,30 @@ impl HealthMonitor {
         }
         self.tell_absences();
         self.router.tick(&mut self.overlay, local);
-        let activity = activity(local);
+        let activity = self.review(local);
         let fault = self
             .audit_on_tick(local)
             .or_else(|| self.death(local))
-            .or_else(|| self.blocked_by_departure(&activity, local));
+            .or_else(|| self.blocked_by_departure(activity.as_ref()?, local));
         if let Some(error) = fault {
             return self.fail(error);
         }
         self.answer_waiters(local);
-        self.report_progress(&activity, local);
+        activity.iter().for_each(|activity| self.report_progress(activity, local));
         self.run_inquiry(local);
-        self.warn(&activity, local);
+        activity.iter().for_each(|activity| self.warn(activity, local));
+    }
+
+    /// The rank's activity, unless this tick must do without. Finding it visits every unfinished
+    /// call and holds up new ones, so with very many it is found less often.
+    fn review(&mut self, local: &dyn Environment) -> Option<Activity> {
+        const CALLS_PER_TICK: usize = 4096;
+        self.unreviewed_ticks += 1;
+        let is_due = local.journal().lock().unfinished() < self.unreviewed_ticks * CALLS_PER_TICK;
+        is_due.then(|| {
+            self.unreviewed_ticks = 0;
+            activity(local)
+        })
     }
 
     /// The last call. It may still find a mismatch.

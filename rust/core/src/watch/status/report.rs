@@ -80,7 +80,7 @@ impl Report {
                 None => waits.extend(activity.waiting.into_iter().map(|wait| (view, wait))),
             }
         }
-        waits.retain(|(_, wait)| wait.age >= STUCK_AFTER);
+        waits.retain(|(_, wait)| wait.is_awaited && wait.age >= STUCK_AFTER);
         waits.sort_by_key(|(_, wait)| wait.age);
         lasts.sort_by_key(|(_, last)| last.age);
         report.waits = waits.iter().take(MOST_WAITS).map(|(view, it)| view.place(it)).collect();

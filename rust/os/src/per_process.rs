@@ -11,6 +11,7 @@ pub struct PerProcess<T> {
 }
 
 impl<T: Default> PerProcess<T> {
+    #[expect(clippy::new_without_default, reason = "it is for statics")]
     pub const fn new() -> Self {
         Self { current: AtomicPtr::new(std::ptr::null_mut()), shared: PhantomData }
     }
