@@ -18,22 +18,6 @@ NEED_TWO_GPUS = dict.fromkeys(
     ],
     "it expects rank 1 to be on GPU 1",
 )
-# These expect gloo's or nccl's words. They run unchanged, except that rsccl's are accepted too.
-REWORDED = dict.fromkeys(
-    [
-        "test_barrier_timeout_full_group",
-        "test_monitored_barrier_gloo",
-        "test_monitored_barrier_gloo_rank_0_timeout",
-        "test_monitored_barrier_gloo_subgroup",
-    ],
-    r"barrier\(\) #\d+ timed out on rank 0 .* waiting for rank 1",
-) | dict.fromkeys(
-    [
-        "test_monitored_barrier_allreduce_hang",
-        "test_monitored_barrier_allreduce_hang_wait_all_ranks",
-    ],
-    r"all_reduce\(.*timed out on rank 1",
-)
 
 # A skip is no failure, so a run of all of a device's tests must pass as many as these torches did.
 PASSED = {"cpu": {"2.11": 156}, "cuda": {"2.11": 218}}
@@ -52,7 +36,7 @@ def _run(ranks, device, backend, name, folder):
     for part in ("barrier", "test_dir"):
         (folder / part).mkdir()
     env = {"BACKEND": backend, "RSCCL_REPLACE": "" if backend == "rsccl" else backend}
-    ranks(2, device, None, env=env).run(run_test, name, folder, REWORDED.get(name), timeout=60)
+    ranks(2, device, None, env=env).run(run_test, name, folder, timeout=60)
 
 
 @_floor("cpu")

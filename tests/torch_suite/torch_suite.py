@@ -39,11 +39,8 @@ def names():
     return found
 
 
-def run_test(me, name, folder, message):
-    """Does for one rank what the suite's own launcher would, but leaves the process running.
-
-    `message`, unless None, is a second pattern that the errors which the test expects may match.
-    """
+def run_test(me, name, folder):
+    """Does for one rank what the suite's own launcher would, but leaves the process running."""
     from torch.testing._internal.common_distributed import TEST_SKIPS
     from torch.testing._internal.common_utils import set_rng_seed
 
@@ -51,10 +48,6 @@ def run_test(me, name, folder, message):
     case = type("Case", (suite.TestDistBackend, suite.DistributedTest._DistTestBase), {})(name)
     if getattr(getattr(case, name), "__unittest_skip__", False):
         pytest.skip(getattr(case, name).__unittest_skip_why__)
-    if message is not None:
-        case.assertRaisesRegex = lambda kind, theirs: unittest.TestCase().assertRaisesRegex(
-            kind, f"{theirs}|{message}"
-        )
     case.rank, case.file_name = me.rank, str(folder / "store")
     suite.INIT_METHOD = "env://" if name in NOT_FROM_A_FILE else f"file://{folder / 'second-store'}"
     suite.Barrier.barrier_id = 0
