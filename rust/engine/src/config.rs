@@ -3,7 +3,7 @@
 use crate::method::Method;
 use crate::settings::default_method;
 use rsccl_core::{AlgorithmName, Error, Rank, Result};
-use rsccl_gpu::NcclConfig;
+use rsccl_gpu::{NcclConfig, nccl_version};
 
 /// A group's settings. It may gain fields, so start from the default.
 #[derive(Clone, Debug, Default)]
@@ -24,6 +24,7 @@ pub struct Config {
 impl Config {
     /// The group's algorithm, if the settings agree with each other.
     pub fn check(&self) -> Result<AlgorithmName> {
+        self.nccl.check(nccl_version)?;
         let method = self.method.map_or_else(default_method, Ok)?;
         let objection = match method {
             _ if method.codec.is_lossy() => "is lossy, so it must be asked for call by call",

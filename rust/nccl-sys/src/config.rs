@@ -2,7 +2,8 @@
 
 use std::ffi::{c_char, c_int, c_uint};
 
-/// `ncclConfig_t` as of NCCL 2.28. Other releases read it by its size and version.
+/// `ncclConfig_t` as of NCCL 2.32.3. Fields are only ever added at its end. An older release reads
+/// as much as it knows, and a newer one takes the size and version to mean that the rest is unset.
 #[repr(C)]
 pub struct Config {
     size: usize,
@@ -22,6 +23,15 @@ pub struct Config {
     pub nvls_ctas: c_int,
     pub channels_per_net_peer: c_int,
     pub nvlink_centric_sched: c_int,
+    pub graph_usage_mode: c_int,
+    pub num_rma_ctx: c_int,
+    pub max_p2p_peers: c_int,
+    pub graph_stream_ordering: c_int,
+    pub launch_order_implicit: c_int,
+    pub num_rma_sig: c_int,
+    pub rma_eager_init: c_int,
+    pub host_cft_mode: c_int,
+    pub nvls_host_mode: c_int,
 }
 
 impl Config {
@@ -33,7 +43,7 @@ impl Default for Config {
         Self {
             size: size_of::<Self>(),
             magic: 0xcafe_beef,
-            version: 22800,
+            version: 23203,
             blocking: Self::UNSET,
             cga_cluster_size: Self::UNSET,
             min_ctas: Self::UNSET,
@@ -48,6 +58,15 @@ impl Default for Config {
             nvls_ctas: Self::UNSET,
             channels_per_net_peer: Self::UNSET,
             nvlink_centric_sched: Self::UNSET,
+            graph_usage_mode: Self::UNSET,
+            num_rma_ctx: Self::UNSET,
+            max_p2p_peers: Self::UNSET,
+            graph_stream_ordering: Self::UNSET,
+            launch_order_implicit: Self::UNSET,
+            num_rma_sig: Self::UNSET,
+            rma_eager_init: Self::UNSET,
+            host_cft_mode: Self::UNSET,
+            nvls_host_mode: Self::UNSET,
         }
     }
 }
