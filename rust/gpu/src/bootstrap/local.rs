@@ -1,5 +1,6 @@
 //! What the ranks of one host know of each other's GPUs.
 
+use super::crowding;
 use super::exchange::Bootstrap;
 use crate::sys::GpuInfo;
 use rsccl_core::Result;
@@ -30,7 +31,10 @@ impl LocalTopology {
             gpu: bootstrap.member.device.cuda.info()?,
             nccl_host: std::env::var("NCCL_HOSTID").unwrap_or_default(),
         };
-        Ok(Self::of(&bootstrap.gather("gpu", &own)?))
+        let peers = bootstrap.gather("gpu", &own)?;
+        let gpus: Vec<_> = peers.iter().map(|peer| peer.gpu.uuid).collect();
+        crowding::warn_once(bootstrap.member, &gpus);
+        Ok(Self::of(&peers))
     }
 
     pub fn of(peers: &[PeerInfo]) -> Self {

@@ -1,5 +1,6 @@
 //! How a channel's ranks find out where they all are, and trade handles.
 
+mod crowding;
 mod exchange;
 mod local;
 mod topology;

@@ -48,6 +48,8 @@ pub trait Cuda: Send + Sync {
     /// The compute capability, such as 90.
     fn capability(&self) -> i32;
     fn info(&self) -> Result<GpuInfo>;
+    /// How many GPUs the process could use.
+    fn gpus_in_sight(&self) -> usize;
 
     fn create_stream(&self, high_priority: bool) -> Result<Stream>;
     fn create_event(&self, timed: bool) -> Result<Event>;

@@ -1,21 +1,36 @@
-//! The real CUDA driver.
+//! The real CUDA driver. cudarc gives its types, but does not load it:
+//! it would try `libcuda.so` first.
 
 use super::cuda::{Cuda, Event, Function, GpuInfo, Grid, LoadedModule, Stream};
-use super::loading::missing;
-use cudarc::driver::DriverError;
+use super::loading::{Binding, driver_function};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use rsccl_core::{Error, Result};
 use std::any::Any;
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
+
+/// Calls a driver function, and gives its status if the driver has it.
+macro_rules! status {
+    (@type_of $arg:expr) => { _ };
+    ($function:ident($($arg:expr),*)) => {{
+        static ADDRESS: OnceLock<usize> = OnceLock::new();
+        let binding: unsafe fn($(status!(@type_of $arg)),*) -> CUresult = sys::$function;
+        // SAFETY: cudarc's function has the name and the arguments of the driver's.
+        match unsafe { binding.in_driver(stringify!($function), &ADDRESS) } {
+            // SAFETY: out-parameters point to live locals, handles came from this driver and are
+            // never destroyed, and whoever submits an operation vouches for its device addresses.
+            Ok(function) => Ok(unsafe { function($($arg),*) }),
+            Err(error) => Err(error),
+        }
+    }};
+}
 
 /// Calls a driver function and names it in the error.
 macro_rules! call {
     ($function:ident($($arg:expr),* $(,)?)) => {
-        // SAFETY: out-parameters point to live locals, handles came from this driver and are never
-        // destroyed, and whoever submits an operation vouches for its device addresses.
-        check(unsafe { sys::$function($($arg),*) }, stringify!($function))
+        status!($function($($arg),*)).and_then(|status| check(status, stringify!($function)))
     };
 }
 
@@ -23,8 +38,19 @@ macro_rules! call {
 fn check(status: CUresult, function: &str) -> Result<()> {
     match status {
         CUresult::CUDA_SUCCESS => Ok(()),
-        _ => Err(Error::system(function, format_args!("{:?}", DriverError(status)))),
+        _ => Err(failure(status, function)),
     }
+}
+
+#[cold]
+fn failure(status: CUresult, function: &str) -> Error {
+    let mut text = std::ptr::null();
+    let text = match status!(cuGetErrorString(status, &mut text)) {
+        // SAFETY: the driver gave a static string.
+        Ok(CUresult::CUDA_SUCCESS) => unsafe { CStr::from_ptr(text) },
+        _ => c"unknown",
+    };
+    Error::system(function, format_args!("DriverError({status:?}, {text:?})"))
 }
 
 /// A device's primary context, which is also the one that torch uses.
@@ -36,10 +62,6 @@ pub struct Driver {
 
 impl Driver {
     pub fn open(ordinal: i32) -> Result<Self> {
-        // SAFETY: loading the driver library has no preconditions.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(missing("the NVIDIA driver", "libcuda.so.1 was not found"));
-        }
         let (mut device, mut context, mut major, mut minor) = (0, null_mut(), 0, 0);
         call!(cuInit(0))?;
         call!(cuDeviceGet(&mut device, ordinal))?;
@@ -109,9 +131,8 @@ impl Cuda for Driver {
         type GetAttribute = unsafe extern "C" fn(*mut i32, u32, i32) -> i32;
         // SAFETY: the driver is loaded, and this is the function's type with plain integers.
         unsafe {
-            if let Ok(get) = sys::culib().get::<GetAttribute>("cuDeviceGetAttribute") {
-                get(&mut under_mps, MPS_ENABLED, self.device);
-            }
+            let get: GetAttribute = driver_function("cuDeviceGetAttribute")?;
+            get(&mut under_mps, MPS_ENABLED, self.device);
         }
         Ok(GpuInfo {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
@@ -119,6 +140,11 @@ impl Cuda for Driver {
             multiprocessors: multiprocessors as usize,
             under_mps: under_mps != 0,
         })
+    }
+
+    fn gpus_in_sight(&self) -> usize {
+        let mut count = 0;
+        call!(cuDeviceGetCount(&mut count)).map_or(1, |()| count as usize)
     }
 
     fn create_stream(&self, high_priority: bool) -> Result<Stream> {
@@ -146,8 +172,7 @@ impl Cuda for Driver {
     }
 
     fn is_reached(&self, event: Event) -> Result<bool> {
-        // SAFETY: the event came from this driver and is never destroyed.
-        match unsafe { sys::cuEventQuery(event.0 as _) } {
+        match status!(cuEventQuery(event.0 as _))? {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             status => check(status, "cuEventQuery").map(|()| true),
         }

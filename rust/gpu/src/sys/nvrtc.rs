@@ -2,8 +2,8 @@
 //!
 //! cudarc looks for only one major version of the library, and torch comes with either.
 
-use super::loading::missing;
-use libloading::Library;
+use super::loading::{self, missing};
+use libloading::os::unix::Library;
 use rsccl_core::{Error, Result};
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
@@ -45,10 +45,7 @@ fn with_library<T>(
 ) -> Result<T> {
     static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
     let explain = |error| missing("NVRTC for this call", error);
-    // SAFETY: loading NVRTC has no preconditions.
-    let load = || unsafe {
-        Library::new("libnvrtc.so.13").or_else(|_| Library::new("libnvrtc.so.12")).map_err(explain)
-    };
+    let load = || loading::nvrtc().map_err(explain);
     use_library(LIBRARY.get_or_init(load).as_ref().map_err(Error::clone)?).map_err(explain)
 }
 

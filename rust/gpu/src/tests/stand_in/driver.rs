@@ -73,6 +73,10 @@ impl Cuda for Process {
         Ok(self.info.clone())
     }
 
+    fn gpus_in_sight(&self) -> usize {
+        1
+    }
+
     fn create_stream(&self, _: bool) -> Result<Stream> {
         Ok(Stream(1000 + self.gpu.paused().handle()))
     }
