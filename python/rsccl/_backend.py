@@ -22,7 +22,7 @@ def create(group: Any, pg_options: object) -> native.Backend:
     if isinstance(store, dist.TCPStore):
         native.hint_master(store.host)
     options = _options.translate(pg_options)
-    native.hint_next_group(*_hints.for_next_group())
+    native.hint_next_group(*_hints.for_next_group(group.store))
     return native.Backend._join(_replace.served_name(), group, options)
 
 

@@ -7,7 +7,7 @@ import contextlib
 import contextvars
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 # What torch calls a group that the program has not described.
 _UNDESCRIBED = (None, "", "undefined", "default_pg")
+_NCCL_MARK = "rsccl/runs_nccl/{}"
 
 # The arguments of the group that torch is making just now.
 _making: contextvars.ContextVar[Mapping[str, Any] | None]
@@ -53,17 +54,29 @@ def _mark_nccl(arguments: Mapping[str, Any]) -> None:
     store = dist.PrefixStore(f"{arguments['group_name']}/", arguments["store"])
     # The backend of a group of several devices gets the keys of the first.
     for device in {"cuda", "cpu"} - (backends.keys() - {"cuda"}):
-        dist.PrefixStore(f"{device}/", store).set(f"rsccl/runs_nccl/{rank}", "1")
+        dist.PrefixStore(f"{device}/", store).set(_NCCL_MARK.format(rank), "1")
 
 
-def for_next_group() -> tuple[str | None, bool]:
-    """The description of the group that is being made, and whether it may be a mixed one."""
+def _backend_of(store: dist.Store, rank: int) -> str | None:
+    """The backend that has left a sign of `rank` in a group's store, unless that is rsccl."""
+    # Gloo publishes an address for each rank, and nccl its id for rank 0 at the first call.
+    signs = {f"0/{rank}": "gloo", _NCCL_MARK.format(rank): "nccl"}
+    if rank == 0:
+        signs["0"] = "nccl"
+    return next((backend for key, backend in signs.items() if store.check([key])), None)
+
+
+def for_next_group(store: dist.Store) -> tuple[str | None, Callable[[int], str | None] | None]:
+    """The description of the group that is being made, and the way to tell that it is mixed."""
     arguments = _making.get()
     if arguments is None:
-        return None, False
+        return None, None
     description = arguments.get("group_desc")
-    is_described = description not in _UNDESCRIBED
-    return description if is_described else None, arguments["group_name"] not in _names_of_others
+    has_stale_signs = arguments["group_name"] in _names_of_others
+    return (
+        None if description in _UNDESCRIBED else description,
+        None if has_stale_signs else functools.partial(_backend_of, store),
+    )
 
 
 @functools.cache

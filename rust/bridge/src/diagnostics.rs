@@ -2,6 +2,8 @@
 
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
+use rsccl_control::{BackendOf, GroupHints};
+use rsccl_engine::{Error, ErrorKind};
 use std::path::PathBuf;
 
 /// Writes this process's record of recent operations, and returns the file's path.
@@ -36,8 +38,16 @@ fn nccl_version() -> PyResult<(i32, i32, i32)> {
 }
 
 #[pyfunction]
-fn hint_next_group(description: Option<String>, may_be_mixed: bool) {
-    rsccl_control::hint_next_group(rsccl_control::GroupHints { description, may_be_mixed });
+fn hint_next_group(description: Option<String>, backend_of: Option<Py<PyAny>>) {
+    let backend_of = backend_of.map(|function| -> BackendOf {
+        Box::new(move |rank| {
+            let name = Python::attach(|py| function.call1(py, (rank,))?.extract(py));
+            name.map_err(|cause| {
+                Error::new(ErrorKind::Store, format_args!("reading the store: {cause}"))
+            })
+        })
+    });
+    rsccl_control::hint_next_group(GroupHints { description, backend_of });
 }
 
 #[pyfunction]

@@ -1,14 +1,18 @@
 //! What torch knows of a group, and does not pass to the backend that it makes for it.
 
 use crate::record::REGISTRY;
+use rsccl_core::{Rank, Result};
 use std::cell::Cell;
+
+/// The name of the backend with which a rank is making the group, if that is known not to be rsccl.
+pub type BackendOf = Box<dyn Fn(Rank) -> Result<Option<String>>>;
 
 #[derive(Default)]
 pub struct GroupHints {
     /// What the program calls the group.
     pub description: Option<String>,
-    /// Other ranks may be making the group with gloo or nccl, through the same store.
-    pub may_be_mixed: bool,
+    /// Asked of ranks that are slow to join.
+    pub backend_of: Option<BackendOf>,
 }
 
 thread_local! {

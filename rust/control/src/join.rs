@@ -4,13 +4,13 @@
 //! more.
 
 use crate::control_thread::ControlThread;
+use crate::hints::{self, BackendOf, GroupHints};
 use crate::joiner::Joiner;
 use crate::member::Member;
 use crate::peer_info::{Contact, MemberId, Peer, PeerInfo, encode};
 use crate::process::Process;
 use crate::record::{REGISTRY, Record, SetUp};
 use crate::runner::Runner;
-use crate::{hints, mixed};
 use parking_lot::Mutex;
 use rsccl_core::watch::{GroupInfo, Naming, Rendezvous};
 use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster, Store};
@@ -48,7 +48,7 @@ pub struct Joining<'a> {
 pub fn join(mut joining: Joining) -> Result<(Member, Roster)> {
     let Joining { name, rank, global_ranks, .. } = joining;
     let naming = Arc::new(Naming::new(name, rank, global_ranks.into()));
-    let hints::GroupHints { description, may_be_mixed } = hints::take();
+    let GroupHints { description, backend_of } = hints::take();
     if let Some(description) = description {
         naming.description.get_or_init(|| description);
     }
@@ -83,8 +83,7 @@ pub fn join(mut joining: Joining) -> Result<(Member, Roster)> {
     let set_up =
         Arc::new(SetUp { naming: naming.clone(), began: clock::now(), missing: Mutex::default() });
     REGISTRY.get().set_ups.lock().push(set_up.clone());
-    let attempt =
-        Attempt { joining, naming, control, member: contact.member, set_up, may_be_mixed };
+    let attempt = Attempt { joining, naming, control, member: contact.member, set_up, backend_of };
     let joined = match attempt.run(&contact) {
         Ok(outcome) => outcome.and_then(|info| attempt.start_running(info)),
         Err(own) => {
@@ -107,7 +106,7 @@ struct Attempt<'a> {
     control: Arc<ControlThread>,
     member: MemberId,
     set_up: Arc<SetUp>,
-    may_be_mixed: bool,
+    backend_of: Option<BackendOf>,
 }
 
 impl Drop for Attempt<'_> {
@@ -158,7 +157,7 @@ impl Attempt<'_> {
                     "set-up timed out after {timeout:.1?}, and a rank that had joined no longer answers"
                 );
                 return Err(Error::new(ErrorKind::Timeout, message));
-            } else if let Some(rank) = missing.filter(|_| self.may_be_mixed && waited >= check_at) {
+            } else if let Some(rank) = missing.filter(|_| waited >= check_at) {
                 check_at = waited + (waited / 8).max(FIRST_CHECK / 2);
                 self.refuse_mixed_job(rank)?;
             } else if let Some(rank) = missing
@@ -210,7 +209,7 @@ impl Attempt<'_> {
     /// Fails the group if the missing rank `suspect` runs another backend, since it will never
     /// come.
     fn refuse_mixed_job(&self, suspect: Rank) -> Result<()> {
-        let backend_of = |rank| mixed::backend_of(self.joining.store, rank);
+        let Some(backend_of) = &self.backend_of else { return Ok(()) };
         let Some(backend) = backend_of(suspect)? else { return Ok(()) };
         // If this rank has left a sign too, they are all from an earlier group of the same name.
         if backend_of(self.naming.rank)?.is_some() {
@@ -222,7 +221,7 @@ impl Attempt<'_> {
         }
         let (mut others, began) = (BTreeSet::from([suspect]), Instant::now());
         for rank in self.with(|it| it.rendezvous.take_missing(called)) {
-            if began.elapsed() < LONGEST_ROLL_CALL && backend_of(rank)? == Some(backend) {
+            if began.elapsed() < LONGEST_ROLL_CALL && backend_of(rank)?.as_ref() == Some(&backend) {
                 others.insert(rank);
             }
         }

@@ -14,7 +14,6 @@ mod join;
 mod joiner;
 mod manager;
 mod member;
-mod mixed;
 mod peer_info;
 mod process;
 mod record;
@@ -24,7 +23,7 @@ mod runner;
 mod status_socket;
 mod trace;
 
-pub use hints::{GroupHints, describe_group, hint_next_group};
+pub use hints::{BackendOf, GroupHints, describe_group, hint_next_group};
 pub use join::{Joining, join};
 pub use member::Member;
 pub use rsccl_core::watch::Ticket;
