@@ -11,7 +11,7 @@ const TICK: Duration = Duration::from_millis(10);
 
 /// A group that uses a GPU.
 pub trait Watched: Send + Sync {
-    /// It must not block.
+    /// It must not block. `now` leaves out pauses of the process.
     fn check(self: Arc<Self>, now: Instant);
 
     fn fail(&self, error: Error);
@@ -56,7 +56,7 @@ impl Watchdog {
             }
             watched.iter().filter_map(Weak::upgrade).collect()
         };
-        let now = Instant::now();
+        let now = rsccl_net::clock::now();
         for group in groups {
             thread::contain_panic(|| group.clone().check(now)).unwrap_or_else(|it| group.fail(it));
         }
