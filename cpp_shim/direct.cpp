@@ -12,17 +12,24 @@ using GivenSide = std::variant<std::monostate, at::Tensor, Backend::List, SplitT
 // Python's ReduceOp.SUM is the bare enumerator, which is slow to convert.
 using GivenReduction = std::variant<c10d::ReduceOp::RedOpType, c10d::ReduceOp>;
 
-std::pair<ffi::Kind, c10d::OpType> kindNamed(std::string_view name) {
+// Indexed by ffi::Kind.
+constexpr auto kOpTypes = [] {
   using enum c10d::OpType;
-  constexpr std::array byKind{ALLREDUCE,      REDUCE,   BROADCAST, ALLGATHER, GATHER, SCATTER,
-                              REDUCE_SCATTER, ALLTOALL, BARRIER,   SEND,      RECV};
-  for (uint8_t kind = 0; kind < byKind.size(); ++kind) {
-    const auto known = ffi::operation_name(ffi::Kind{kind});
-    if (name == std::string_view(known.data(), known.size())) {
-      return {ffi::Kind{kind}, byKind[kind]};
-    }
+  return std::array{ALLREDUCE,      REDUCE,   BROADCAST, ALLGATHER, GATHER, SCATTER,
+                    REDUCE_SCATTER, ALLTOALL, BARRIER,   SEND,      RECV};
+}();
+
+// Python asks for these numbers once, so that a call passes no names.
+std::map<std::string, uint8_t> operationCodes() {
+  std::map<std::string, uint8_t> codes;
+  for (uint8_t kind = 0; kind < kOpTypes.size(); ++kind) {
+    codes.emplace(ffi::operation_name(ffi::Kind{kind}), kind);
   }
-  TORCH_CHECK_VALUE(false, "rsccl: no operation is called ", name);
+  return codes;
+}
+
+uint8_t algorithmCode(const std::string& name) {
+  return engine([&] { return ffi::algorithm_code(name); });
 }
 
 Side sideOf(const GivenSide& given) {
@@ -42,20 +49,19 @@ Side sideOf(const GivenSide& given) {
   return side;
 }
 
-Backend::WorkPtr runDirectly(Backend& self, std::string_view name, const GivenSide& input,
+Backend::WorkPtr runDirectly(Backend& self, uint8_t operationCode, const GivenSide& input,
                              const GivenSide& output, const GivenReduction& reduction,
-                             std::optional<int64_t> peer, int tag, std::string_view algorithm,
-                             bool isAsync, bool wantsWork) {
-  const auto [kind, type] = kindNamed(name);
+                             std::optional<int64_t> peer, int tag, uint8_t algorithm, bool isAsync,
+                             bool wantsWork) {
+  const ffi::Kind kind{operationCode};
+  const auto type = kOpTypes.at(operationCode);
   c10d::ReduceOp reduce;
   if (const auto* bare = std::get_if<c10d::ReduceOp::RedOpType>(&reduction)) {
     reduce.op_ = *bare;
   } else {
     reduce = std::get<c10d::ReduceOp>(reduction);
   }
-  const auto code =
-      engine([&] { return ffi::algorithm_code({algorithm.data(), algorithm.size()}); });
-  Operation operation{kind, sideOf(input), sideOf(output), &reduce, peer, tag, code};
+  Operation operation{kind, sideOf(input), sideOf(output), &reduce, peer, tag, algorithm};
   const auto *from = std::get_if<at::Tensor>(&input), *to = std::get_if<at::Tensor>(&output);
   if (from && to && from->is_same(*to)) {
     operation.input = operation.output;
@@ -69,13 +75,13 @@ Backend::WorkPtr runDirectly(Backend& self, std::string_view name, const GivenSi
 
 // The step of error feedback: `input` is left holding what this rank's rounding lost.
 Backend::WorkPtr allReduceKeepingLoss(Backend& self, const at::Tensor& input,
-                                      const at::Tensor& output, const std::string& algorithm) {
+                                      const at::Tensor& output, uint8_t algorithm) {
   // Otherwise the loss would go to a copy of the input.
   TORCH_CHECK_VALUE(input.is_contiguous() && !input.is_alias_of(output),
                     "rsccl: error feedback needs a contiguous input apart from the output");
   const c10d::ReduceOp sum;
   Operation operation{ffi::Kind::AllReduce, input, output, &sum};
-  operation.algorithm = engine([&] { return ffi::algorithm_code(algorithm); });
+  operation.algorithm = algorithm;
   operation.keepsLoss = true;
   return self.run(operation, {.type = c10d::OpType::ALLREDUCE, .isAsync = true});
 }
@@ -88,7 +94,9 @@ size_t collectiveStream(Backend& self, int device) {
 
 void addDirectCalls(py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>& backend) {
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
-  backend.def("_run", runDirectly, WithoutGil())
+  backend.def_static("_operation_codes", operationCodes)
+      .def_static("_algorithm_code", algorithmCode)
+      .def("_run", runDirectly, WithoutGil())
       .def("_all_reduce_keeping_loss", allReduceKeepingLoss, WithoutGil())
       .def("_stream", collectiveStream, WithoutGil())
       .def("_gpu", [](Backend& self) { return self.group().gpu(); });

@@ -3,6 +3,7 @@ arrays, and those that choose their stream."""
 
 from __future__ import annotations
 
+import functools
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ import torch.distributed as dist
 
 from rsccl import _arrays
 from rsccl._extension import native
+
+OPERATION_CODES = native.Backend._operation_codes()
+algorithm_code = functools.cache(native.Backend._algorithm_code)
 
 
 class Split(NamedTuple):
@@ -62,7 +66,7 @@ def finished_work() -> dist.Work:
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore
 
 
-class Call(NamedTuple):
+class Request(NamedTuple):
     """An operation, less its tensors."""
 
     name: str
@@ -83,7 +87,10 @@ class Call(NamedTuple):
         """If `aside`, CUDA tensors leave the current stream: for `stream`, else the engine's."""
 
         def submit(*, is_async: bool, wants_work: bool = False) -> dist.Work | None:
-            return backend._run(self.name, read, written, *self[1:], is_async, wants_work)
+            kind, algo = OPERATION_CODES[self.name], algorithm_code(self.algo)
+            return backend._run(
+                kind, read, written, self.op, self.peer, self.tag, algo, is_async, wants_work
+            )
 
         arrays = _arrays_of(output) + _arrays_of(input)
         streams = {_arrays.own_stream(array) for array in arrays}

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from rsccl import _arrays, _attachments, _backend, _calls, _compat, _unique_id
+from rsccl._calls import OPERATION_CODES, algorithm_code
 from rsccl._extension import native
 from rsccl._replace import is_ours
 
@@ -277,12 +278,13 @@ class Communicator:
     ) -> dist.Work | None:
         is_plain = type(input) in _PLAIN and type(output) in _PLAIN
         if is_plain and use_comm_stream is None and not (async_op and self._stream is not None):
-            work = self._backend._run(name, input, output, op, peer, tag, algo, async_op, False)
+            kind, code = OPERATION_CODES[name], algorithm_code(algo)
+            work = self._backend._run(kind, input, output, op, peer, tag, code, async_op, False)
         else:
             aside = async_op if use_comm_stream is None else use_comm_stream
             stream = None if name in ("send", "recv") else self._stream
-            call = _calls.Call(name, op, peer, tag, algo)
-            work = call.run(self._backend, input, output, async_op, aside, stream)
+            request = _calls.Request(name, op, peer, tag, algo)
+            work = request.run(self._backend, input, output, async_op, aside, stream)
         # Some blocking calls have work too, such as CUDA sends and those of a timed group.
         return work if async_op else None
 

@@ -44,21 +44,25 @@ class Backend(c10d.Backend):
     def _comm_ptr(self) -> int: ...
     def _gpu(self) -> int: ...
     def _stream(self, device: int) -> int: ...
+    @staticmethod
+    def _operation_codes() -> dict[str, int]: ...
+    @staticmethod
+    def _algorithm_code(name: str, /) -> int: ...
     def _run(
         self,
-        operation: str,
+        operation: int,
         input: object,
         output: object,
         op: object,
         peer: int | None,
         tag: int,
-        algorithm: str,
+        algorithm: int,
         is_async: bool,
         wants_work: bool,
         /,
     ) -> c10d.Work | None: ...
     def _all_reduce_keeping_loss(
-        self, input: object, output: object, algorithm: str, /
+        self, input: object, output: object, algorithm: int, /
     ) -> c10d.Work: ...
 
 class SubgroupNames:

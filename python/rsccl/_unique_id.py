@@ -1,4 +1,4 @@
-"""Ids by which ranks meet. One names a store that its maker serves, and a corner of that store."""
+"""Ids by which ranks meet. One names a store that its maker serves, and a prefix for keys."""
 
 from __future__ import annotations
 
@@ -35,5 +35,5 @@ def open_store(unique_id: bytes, timeout: timedelta) -> dist.Store:
     found = _FORMAT.fullmatch(unique_id) if isinstance(unique_id, bytes) else None
     if found is None:
         raise ValueError("rsccl: the id did not come from this version's Communicator.unique_id()")
-    host, port, corner = (part.decode() for part in found.groups())
-    return dist.PrefixStore(corner, dist.TCPStore(host, int(port), timeout=timeout))
+    host, port, prefix = (part.decode() for part in found.groups())
+    return dist.PrefixStore(prefix, dist.TCPStore(host, int(port), timeout=timeout))

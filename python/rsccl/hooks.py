@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
+from rsccl._calls import algorithm_code
 from rsccl._communicator import Communicator, Reduction
 
 __all__ = ["quantize_ddp", "quantize_fsdp"]
@@ -112,7 +113,7 @@ def _average(state: _State, bucket: dist.GradBucket) -> torch.futures.Future[tor
     else:
         carry = feedback.carry_into(bucket)
         carry.loss.add_(gradients, alpha=1 / comm.size)
-        work = comm._backend._all_reduce_keeping_loss(carry.loss, gradients, algo)
+        work = comm._backend._all_reduce_keeping_loss(carry.loss, gradients, algorithm_code(algo))
 
     def finish(future: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
         result = future.value()[0]
