@@ -20,7 +20,7 @@ NEED_TWO_GPUS = dict.fromkeys(
 )
 
 # A skip is no failure, so a run of all of a device's tests must pass as many as these torches did.
-PASSED = {"cpu": {"2.11": 156}, "cuda": {"2.11": 218}}
+PASSED = {"cpu": {"2.11": 156, "2.16": 156}, "cuda": {"2.11": 218}}
 BACKENDS = {"cpu": ["rsccl", "gloo"], "cuda": ["rsccl", "nccl"]}
 
 
