@@ -72,7 +72,9 @@ def build(torch: Torch, output: Path) -> None:
             Path(work, name).parent.mkdir(parents=True, exist_ok=True)
             Path(work, name).write_bytes(text)
         list(pool.map(lambda unit: _run([*command, "-c", unit, "-o", f"{unit}.o"], work), units))
-        inputs = [*(f"{unit}.o" for unit in units), _native.__file__, *map(str, _libraries(torch))]
+        # The runtime comes first: torch exports stray parts of it, which differ by flavour.
+        libraries = ["-lstdc++", _native.__file__, *map(str, _libraries(torch))]
+        inputs = [*(f"{unit}.o" for unit in units), *libraries]
         _run([*command, *LINK_FLAGS, *inputs, "-o", str(output.absolute())], work)
 
 
