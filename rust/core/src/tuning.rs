@@ -68,7 +68,7 @@ impl TuningDocument {
     /// Puts `table`, which is JSON, in place of the one for the same hardware.
     pub fn replace(&mut self, table: &str) -> Result<()> {
         let table: StoredTable = serde_json::from_str(table).map_err(Error::invalid)?;
-        self.tables.retain(|other| other.hardware != table.hardware);
+        self.tables.retain(|other| !is_same_hardware(&other.hardware, &table.hardware));
         self.tables.push(table);
         Ok(())
     }
@@ -90,7 +90,17 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     serde_json::from_str(text).map_err(Error::invalid)
 }
 
+/// People edit the file, and paste into it from web pages, so the spaces may be of any kind.
+fn is_same_hardware(one: &str, other: &str) -> bool {
+    one.split_whitespace().eq(other.split_whitespace())
+}
+
 impl Table {
+    /// Whether the table was tuned on `hardware`.
+    pub fn is_for(&self, hardware: &str) -> bool {
+        is_same_hardware(&self.hardware, hardware)
+    }
+
     /// The algorithm that the rules name for a tensor, which may be one that does not exist.
     pub fn choose(&self, bytes: u64, in_peer_memory: bool) -> AlgorithmName {
         let rules = if in_peer_memory { &self.peer_memory } else { &self.ordinary };
@@ -116,6 +126,13 @@ mod tests {
             let chosen = [1, 4].map(|kib| table.choose(kib << 10, true));
             assert_eq!(chosen.map(String::from), ["two_shot", "ring"]);
         }
+    }
+
+    #[test]
+    fn hardware_matches_however_it_is_spaced() {
+        let table = Table { hardware: " 2\u{a0}ranks  on H100 ".into(), ..Table::default() };
+        assert!(table.is_for("2 ranks on H100"));
+        assert!(!table.is_for("2 ranks on H 100") && !table.is_for("2 ranks on"));
     }
 
     #[test]

@@ -18,7 +18,11 @@ pub fn load(hardware: &str) -> Option<Table> {
     let tables = text.and_then(|text| parse(&text)).inspect_err(|reason| {
         tracing::warn!("ignoring {}: {reason}; `rsccl tune` writes a new one", path.display());
     });
-    tables.ok()?.into_iter().find(|table| table.hardware == hardware)
+    let table = tables.ok()?.into_iter().find(|table| table.is_for(hardware));
+    if table.is_none() {
+        tracing::info!("{} has no table for {hardware:?}", path.display());
+    }
+    table
 }
 
 fn parse(text: &str) -> Result<Vec<Table>, String> {
