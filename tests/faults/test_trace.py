@@ -1,3 +1,4 @@
+import io
 import itertools
 import json
 import os
@@ -145,7 +146,9 @@ def test_the_job_is_named_and_dated_and_said_to_have_ended(launch, traces, trace
     assert re.search(r"It last wrote at 2\d{3}-[\d :-]+ \S+ \(\d+ seconds? ago\)", text)
     assert "It is still running" in text
     ranks.kill()
-    assert "It has ended on this host" in trace()
+    launch(2)
+    text = trace()
+    assert "It has ended on this host" in text and "Another job is running here" in text
 
 
 def test_a_process_with_the_pid_of_an_old_job_is_not_that_job(tmp_path, trace):
@@ -193,6 +196,13 @@ def test_a_group_is_named_by_its_description_too(tmp_path, trace):
     text = trace(tmp_path, "--timeline", tmp_path / "timeline.json")
     assert "Group 17 (experts) parted" in text
     assert "group 17 (experts), CPU" in (tmp_path / "timeline.json").read_text()
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
+    _file(tmp_path, 0, [_call(1, ended=None)], group={"description": "tête"})
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert _cli.main(["trace", str(tmp_path)]) == 0
+    assert rb"Group pp (t\xeate) parted" in terminal.detach().getvalue()
 
 
 def test_a_wait_for_a_waiting_rank_is_only_a_consequence(tmp_path, trace):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import sys
 import textwrap
@@ -34,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # Names in a trace may hold characters that this terminal lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _explain(args.paths or [_default_directory()], args.timeline)
     except (TraceError, OSError, ImportError) as error:
@@ -46,6 +50,8 @@ def _explain(paths: list[Path], timeline_path: Path | None) -> None:
     processes, skipped = files.read_all(paths)
     for path, complaint in skipped.items():
         print(f"rsccl trace: skipped {path}, which {complaint}", file=sys.stderr)
+    if skipped and not processes:
+        raise TraceError("no other file has records")
     if not processes:
         raise TraceError(
             f"no records in {', '.join(map(str, paths))}; ranks write them when a group fails, "

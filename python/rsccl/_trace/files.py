@@ -136,8 +136,7 @@ class _Value:
     def text(self) -> str:
         if not isinstance(self.value, str):
             self._refuse("a string")
-        # JSON can spell half of a surrogate pair, which could not be printed.
-        return self.value.encode(errors="replace").decode()
+        return self.value
 
     def one_of(self, *choices: str) -> str:
         if self.value not in choices:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 
+from rsccl._status import ranks
 from rsccl._trace.records import Job, Process
 
 UNITS = ((86400, "day"), (3600, "hour"), (60, "minute"), (1, "second"))
@@ -21,12 +22,15 @@ def describe(job: Job, skipped: Iterable[Path]) -> Iterator[str]:
         f"It last wrote at {moment(job.written_us)}."
     )
     here = [process for process in job.processes if process.host == socket.gethostname()]
-    if not here:
-        yield "It ran on other hosts, so check that time against the job that you mean."
-    elif any(map(_is_running, here)):
-        yield "It is still running, and may have moved on since then."
+    if any(map(_is_running, here)):
+        yield "It is still running, and may have moved on since; `rsccl status` asks it."
     else:
-        yield "It has ended on this host, so what follows is not about a job that runs here now."
+        if here:
+            yield "It has ended on this host, so what follows is not about a job that runs here now."
+        else:
+            yield "It ran on other hosts, so check that time against the job that you mean."
+        if running := ranks.sockets():
+            yield f"Another job is running here; `rsccl status {min(running)}` asks it."
     read_until = max(_modified(process.path) for process in job.processes)
     if any(_modified(path) > read_until for path in skipped):
         yield "A skipped file is newer than these records, and may be of a later job."
