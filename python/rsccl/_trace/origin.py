@@ -26,7 +26,7 @@ def describe(job: Job, skipped: Iterable[Path]) -> Iterator[str]:
         yield "It is still running, and may have moved on since; `rsccl status` asks it."
     else:
         if here:
-            yield "It has ended on this host, so what follows is not about a job that runs here now."
+            yield "It has ended on this host, so this is not about a job that runs here now."
         else:
             yield "It ran on other hosts, so check that time against the job that you mean."
         if running := ranks.sockets():
