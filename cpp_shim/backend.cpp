@@ -55,13 +55,20 @@ Backend::Ptr Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
   const std::vector<int64_t> members(ranks.begin(), ranks.end());
   auto membership =
       engine([&] { return group_->subset(given->group_name, {members.data(), members.size()}); });
+  const auto device = getBoundDeviceId();
+  const bool splitsGpu = device && device->is_cuda();
   if (membership.global_ranks.empty()) {
+    // Both of those calls bring the same store.
+    if (splitsGpu && std::exchange(lastPassedSplit_, store) != store) {
+      engine([&] { group_->pass_gpu_split(device->index()); });
+    }
     return nullptr;
   }
   const auto options = translate(given);
   options->timeout = given->timeout;
   child = join(name_, store, std::move(membership), *options);
-  if (const auto device = getBoundDeviceId()) {
+  if (splitsGpu) {
+    engine([&] { group_->split_gpu(*child->group_, device->index()); });
     child->eagerConnectSingleDevice(*device);
   }
   lastChild_ = child;

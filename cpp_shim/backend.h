@@ -129,6 +129,7 @@ class Backend final : public c10d::Backend {
   size_t hooksOwed_ = 0;
   std::condition_variable hookRan_;
   Ptr lastChild_;
+  c10::intrusive_ptr<c10d::Store> lastPassedSplit_;
 };
 
 }  // namespace rsccl

@@ -179,3 +179,10 @@ def test_the_readme_repeats_only_figures_of_the_benchmarks():
 def test_every_command_has_a_section():
     sections = re.findall(r"^## `rsccl (\w+)`", (ROOT / "docs/commands.md").read_text(), re.M)
     assert sorted(sections) == sorted(_cli.COMMANDS)
+
+
+def test_the_sample_algorithm_is_the_real_one():
+    page = (ROOT / "docs/architecture.md").read_text()
+    file, line = re.findall(r"```rust\n(.*?)```", page, re.DOTALL)
+    assert file in (ROOT / "rust/gpu/src/algo/two_shot.rs").read_text()
+    assert line in (ROOT / "rust/gpu/src/algo/registry.rs").read_text()

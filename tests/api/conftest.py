@@ -42,4 +42,17 @@ def crowded_pes(ranks, gpus):
 def symmetric_ranks(ranks):
     """`symmetric_ranks(flavour)` gives two ranks with no group, for torch's symmetric memory."""
     env = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
-    return lambda flavour: ranks(2, "cuda", None, env={**env, "TORCH_SYMMMEM": flavour})
+    return lambda flavour, **more: ranks(
+        2, "cuda", None, env={**env, "TORCH_SYMMMEM": flavour, **more}
+    )
+
+
+@pytest.fixture
+def peer_memory_nccl(gpus, mps_client):
+    """The variables with which NCCL joins two ranks through peer memory, on one GPU if need be."""
+    if gpus >= 2:
+        return {}
+    if not mps_client or torch.cuda.nccl.version() < (2, 30, 3):
+        pytest.skip("needs two GPUs, or --mps and NCCL 2.30.3")
+    limits = {"NCCL_NVLS_ENABLE": "0", "NCCL_MAX_CTAS": "24"}
+    return {"NCCL_HOSTID": "one host", "NCCL_MULTI_RANK_GPU_ENABLE": "1", **limits}

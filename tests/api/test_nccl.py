@@ -153,7 +153,5 @@ def nccl_flavour(me, source):
 @pytest.mark.gpu
 @needs_registry
 @pytest.mark.parametrize("source", ["group", "handle"])
-def test_the_nccl_flavour_of_symmetric_memory(symmetric_ranks, gpus, source):
-    if gpus < 2:
-        pytest.skip("needs two GPUs")
-    symmetric_ranks("NCCL").run(nccl_flavour, source)
+def test_the_nccl_flavour_of_symmetric_memory(symmetric_ranks, peer_memory_nccl, source):
+    symmetric_ranks("NCCL", **peer_memory_nccl).run(nccl_flavour, source)

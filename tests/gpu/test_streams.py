@@ -74,7 +74,7 @@ def _slow_sender(me):
 
 
 def test_a_send_waits_for_a_slow_producer(ranks):
-    # The first call is queued behind the pair's set-up, and the second is not.
+    # The first call connects the pair, and the second does not.
     for _ in range(2):
         assert ranks(2, "cuda").run(_slow_sender) == [{7}, {7}]
 

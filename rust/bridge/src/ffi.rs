@@ -180,6 +180,9 @@ mod bridge {
         /// Negative if the group has used none.
         fn gpu(&self) -> i32;
         fn prepare_gpu(&self, device: i32) -> Result<()>;
+        fn split_gpu(&self, child: &Group, device: i32) -> Result<()>;
+        /// The same on a rank that is in none of the subgroups.
+        fn pass_gpu_split(&self, device: i32) -> Result<()>;
         fn allocate_peer_memory(&self, device: i32, bytes: usize) -> Result<Box<Region>>;
         fn gpu_hardware(&self, device: i32) -> Result<String>;
         fn connect_gpu(&self, device: i32) -> Result<usize>;

@@ -91,6 +91,7 @@ fn op(descriptor: &Descriptor, spans: &[Span]) -> Operation {
             addr => Factor::Device(addr),
         },
         algorithm,
+        is_default_algorithm: false,
         codec,
         keeps_loss: descriptor.keeps_loss,
         placement: 0,
@@ -192,6 +193,14 @@ impl Group {
 
     pub fn prepare_gpu(&self, device: i32) -> Result<(), Failure> {
         guarded(|| self.0.prepare_gpu(device))
+    }
+
+    pub fn split_gpu(&self, child: &Self, device: i32) -> Result<(), Failure> {
+        guarded(|| self.0.split_gpu(Some(&child.0), device))
+    }
+
+    pub fn pass_gpu_split(&self, device: i32) -> Result<(), Failure> {
+        guarded(|| self.0.split_gpu(None, device))
     }
 
     pub fn allocate_peer_memory(&self, device: i32, bytes: usize) -> Result<Box<Region>, Failure> {

@@ -195,6 +195,10 @@ impl SideChannel for Member {
     fn receive(&self, from: Rank, key: &str, limit: Duration) -> Option<Vec<u8>> {
         self.record.inbox.take(from, key, limit)
     }
+
+    fn listen(&self, key: &str, listener: rsccl_core::Listener) {
+        self.record.inbox.listen(key, listener);
+    }
 }
 
 impl Drop for Member {

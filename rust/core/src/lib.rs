@@ -36,7 +36,7 @@ pub use dtype::{DType, Factor, ReduceOp};
 pub use error::{Error, ErrorKind, Result};
 pub use op::{Buffer, Kind, Op, Parts, Rank};
 pub use roster::Roster;
-pub use side_channel::SideChannel;
+pub use side_channel::{Listener, SideChannel};
 pub use signature::Signature;
 pub use store::Store;
 pub use subgroups::SubgroupNames;

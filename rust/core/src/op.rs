@@ -167,6 +167,9 @@ pub struct Op {
     pub factor: Factor,
     /// Who sends what to whom.
     pub algorithm: AlgorithmName,
+    /// The algorithm is the group's and not the call's own, so it is skipped where it cannot run.
+    /// The engine sets it.
+    pub is_default_algorithm: bool,
     /// The form in which elements travel.
     pub codec: Codec,
     /// A quantized all-reduce, out of place, replaces its input with what this rank's rounding lost.
@@ -194,6 +197,7 @@ impl Op {
             reduce: ReduceOp::Sum,
             factor: Factor::Host(1.0),
             algorithm: AlgorithmName::AUTO,
+            is_default_algorithm: false,
             codec: Codec::Plain,
             keeps_loss: false,
             placement: 0,

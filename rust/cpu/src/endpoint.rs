@@ -42,7 +42,7 @@ impl Opened {
         let bytes = bytes.min(MAX_SHARED_MEMORY);
         let (sharing, offer) = match (bytes > 0).then(|| Offer::reserve(bytes)) {
             None => (Sharing::Off, None),
-            Some(Ok(offer)) => (Sharing::Ready { socket_id: offer.socket_id, bytes }, Some(offer)),
+            Some(Ok(offer)) => (Sharing::Ready { socket_id: offer.socket.id, bytes }, Some(offer)),
             Some(Err(cause)) => {
                 tracing::warn!("no shared memory, so CPU tensors will use TCP: {cause}");
                 let at_limit = descriptor::is_at_limit(&cause).then_some(libc::EMFILE);

@@ -104,7 +104,7 @@ impl Epoch {
         let cpu = cpu.map_err(|error| member.diagnose(Symptom::Known(error)))?;
         let gpu_config = rsccl_gpu::Config { deterministic, high_priority_stream, nccl };
         let journal = Arc::new(GpuJournal(member.clone()));
-        let gpu = rsccl_gpu::Transport::new(&roster, gpu_config, store.clone(), journal);
+        let gpu = rsccl_gpu::Transport::new(&roster, gpu_config, member.clone(), journal);
 
         let epoch = Arc::new(Self {
             process,

@@ -137,6 +137,14 @@ impl Group {
         self.usable_epoch()?.gpu.prepare(device, self.timeout(), &interrupted)
     }
 
+    /// As [`prepare_gpu`](Self::prepare_gpu) for subgroups that have just been made, and quicker. All
+    /// of this group's ranks call it, each with its own subgroup if it has one.
+    pub fn split_gpu(&self, child: Option<&Self>, device: i32) -> Result<()> {
+        let timeout = child.unwrap_or(self).timeout();
+        let child = child.map(|it| (&it.epoch.gpu, it.membership().global_ranks[0] as i32));
+        self.usable_epoch()?.gpu.split(child, device, timeout, &interrupted)
+    }
+
     /// Allocates GPU memory that all-reduces use without staging. All ranks call it alike.
     pub fn allocate_peer_memory(&self, device: i32, bytes: usize) -> Result<Arc<Region>> {
         self.usable_epoch()?.gpu.allocate(device, bytes, self.timeout(), &interrupted)

@@ -198,6 +198,7 @@ impl From<Op> for Operation {
             reduce,
             factor,
             algorithm,
+            is_default_algorithm: false,
             codec,
             keeps_loss,
             placement,

@@ -115,7 +115,7 @@ impl Epoch {
                 && op.kind == Kind::AllReduce
                 && usual.objection(op, size, on_gpu).is_none()
             {
-                op.algorithm = usual.algorithm;
+                (op.algorithm, op.is_default_algorithm) = (usual.algorithm, true);
             }
             return Ok(());
         }

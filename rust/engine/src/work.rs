@@ -208,9 +208,9 @@ impl Work {
         work.own_stream(&interrupted).map_err(|error| self.epoch.note_interrupt(error))
     }
 
-    /// The streams that run GPU work, once it is on all of them.
+    /// The streams that run GPU work.
     pub fn streams(&self) -> Option<impl Iterator<Item = Stream>> {
-        self.on_gpu()?.streams()
+        Some(self.on_gpu()?.streams())
     }
 
     /// How long finished work took, if its group was [timed](crate::Group::enable_timing).

@@ -6,6 +6,7 @@
 constexpr u32 kMostPeers = 8;
 // An abort raises every counter above this, which ends the stream's waits.
 constexpr int kAborted = 1 << 29;
+constexpr int kMismatched = -(1 << 20);
 
 // The start of a rank's memory. Arrays are indexed by peer.
 struct Control {
@@ -15,6 +16,7 @@ struct Control {
   u32 received[kMostPeers];
   u32 blocks_done[2];  // pushes and pulls may run side by side
   double factors[kMostPeers][2];
+  u64 stamps[kMostPeers][2];
 };
 constexpr u64 kControlBytes = 512;
 static_assert(sizeof(Control) <= kControlBytes);
@@ -23,6 +25,7 @@ struct Round {
   Control* controls[kMostPeers];
   u8* data[kMostPeers];
   u64 bytes[kMostPeers];  // zero for a peer that takes no part
+  u64 stamps[kMostPeers];
   u64 slot_bytes;
   Factor factor;
   u32 rank;
@@ -87,6 +90,7 @@ extern "C" __global__ void push(const __grid_constant__ Round round) {
       copy(slot(round, peer, round.rank, turn), round.data[peer], round.bytes[peer]);
       if (thread_index() == 0) {
         round.controls[peer]->factors[round.rank][turn % 2] = round.factor.get();
+        round.controls[peer]->stamps[round.rank][turn % 2] = round.stamps[peer];
       }
     }
   }
@@ -117,9 +121,18 @@ __device__ void give_back_slots(const Round& round) {
 }
 
 extern "C" __global__ void pull(const __grid_constant__ Round round) {
-  const Control* own = round.controls[round.rank];
+  Control* own = round.controls[round.rank];
   if (is_aborted(round)) {
     return;
+  }
+  for (u32 peer = 0; peer < round.ranks; ++peer) {
+    if (round.bytes[peer] > 0 && own->stamps[peer][own->received[peer] % 2] != round.stamps[peer]) {
+      // The chunk is another transfer's. Only an abort raises the counter from here.
+      if (thread_index() == 0) {
+        atomicAdd_system(&own->filled[peer], kMismatched);
+      }
+      return;
+    }
   }
   for (u32 peer = 0; peer < round.ranks; ++peer) {
     copy(round.data[peer], slot(round, round.rank, peer, own->received[peer]), round.bytes[peer]);

@@ -104,3 +104,6 @@ __device__ u64 word_count(const Job& job) {
 
 #define KERNEL(name) \
   extern "C" __global__ void __launch_bounds__(kThreads, 2) name(const __grid_constant__ Job job)
+
+// One block that waits for all ranks, so that the many of the next kernel need not.
+KERNEL(await_peers) { Block(job).start_barrier(); }

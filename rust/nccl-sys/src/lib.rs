@@ -54,6 +54,7 @@ impl RedOp {
 
 pub const SCALAR_ON_DEVICE: c_int = 0;
 pub const SCALAR_ON_HOST: c_int = 1;
+pub const NO_COLOR: c_int = -1;
 pub const WINDOW_SYMMETRIC: c_int = 1;
 
 #[derive(Clone, Copy)]
@@ -97,6 +98,9 @@ api! {
         get_unique_id = "ncclGetUniqueId" (*mut UniqueId) -> Status;
         comm_init_rank_config = "ncclCommInitRankConfig"
             (*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Status;
+        comm_init_rank_scalable = "ncclCommInitRankScalable"
+            (*mut Comm, c_int, c_int, c_int, *const UniqueId, *mut Config) -> Status;
+        comm_split = "ncclCommSplit" (Comm, c_int, c_int, *mut Comm, *mut Config) -> Status;
         comm_destroy = "ncclCommDestroy" (Comm) -> Status;
         comm_abort = "ncclCommAbort" (Comm) -> Status;
         comm_get_async_error = "ncclCommGetAsyncError" (Comm, *mut Status) -> Status;
@@ -119,6 +123,7 @@ api! {
         comm_deregister = "ncclCommDeregister" (Comm, usize) -> Status;
     }
     optional {
+        all_to_all = "ncclAlltoAll" (Addr, Addr, usize, DataType, Comm, Stream);
         comm_window_register = "ncclCommWindowRegister" (Comm, Addr, usize, *mut usize, c_int);
         comm_window_deregister = "ncclCommWindowDeregister" (Comm, usize);
     }

@@ -3,6 +3,7 @@
 
 mod address;
 pub mod clock;
+mod descriptors;
 mod handshake;
 mod host;
 mod private;
@@ -12,6 +13,7 @@ mod socket;
 pub mod tcp;
 
 pub use address::{LocalAddress, hint_master, local_address};
+pub use descriptors::DescriptorSocket;
 pub use handshake::{Claim, Handshake, Refusal, Secret, VERSION};
 pub use host::{host_id, host_name, machine_id};
 pub use private::Private;

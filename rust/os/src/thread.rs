@@ -5,9 +5,9 @@ use rsccl_core::{Error, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{self, JoinHandle};
 
-/// NCCL's search of a large topology and Python's callbacks both outgrow Rust's 2 MiB. Only the
-/// pages that are touched take memory.
-const STACK_BYTES: usize = 16 << 20;
+/// NCCL's search of a large topology and Python's callbacks both outgrow Rust's 2 MiB: the
+/// first takes about 16 for 72 GPUs. Only the pages that are touched take memory.
+const STACK_BYTES: usize = 32 << 20;
 
 /// Starts the thread `rsccl-{name}`. If `body` panics, that is logged, and `on_panic` gets the error
 /// with which to fail the groups that relied on the thread.

@@ -1,23 +1,16 @@
 //! How the members of a domain come to map each other's segments.
 //!
-//! A segment is a memfd, and travels in a datagram to an abstract Unix socket. Neither has a name
-//! in any file system, so nothing outlives the processes.
+//! A segment is a memfd, which has no name in any file system, so nothing outlives the processes.
 
 use super::{Doorbell, Mapping, OwnDoorbell, ShmDomain};
 use rsccl_core::schedule::Layout;
 use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster};
-use rsccl_net::{Private, clock};
-use rsccl_os::descriptor;
+use rsccl_net::{DescriptorSocket, Private, clock};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
 use rustix::process::{Resource, getrlimit};
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
@@ -29,8 +22,7 @@ const LAST_WORDS: Duration = Duration::from_millis(200);
 /// This rank's segment, and the socket at which it awaits the others'.
 pub struct Offer {
     segment: Private<OwnedFd>,
-    socket: Private<OwnedFd>,
-    pub socket_id: u64,
+    pub socket: DescriptorSocket,
 }
 
 impl Offer {
@@ -44,12 +36,7 @@ impl Offer {
         let segment = Private::open(|| Ok(fs::memfd_create("rsccl", flags)?))?;
         let allocate = || fs::fallocate(&segment, FallocateFlags::empty(), 0, bytes as u64);
         rustix::io::retry_on_intr(allocate)?;
-
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let open = || Ok(net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None)?);
-        let (socket, socket_id) = (Private::open(open)?, u64::from_le_bytes(rsccl_net::random()));
-        net::bind(&socket, &address(socket_id)?)?;
-        Ok(Self { segment, socket, socket_id })
+        Ok(Self { segment, socket: DescriptorSocket::bind()? })
     }
 
     /// Trades segments with `members`, each given with its socket id.
@@ -77,10 +64,15 @@ impl Offer {
         let mut refused = None;
         loop {
             for entry @ &(rank, socket_id) in std::mem::take(&mut unsent) {
-                match self.send(socket_id, &proof(roster, roster.rank, rank)) {
-                    Ok(()) => {}
-                    Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => unsent.push(entry),
-                    Err(Errno::CONNREFUSED) => {
+                let proof = proof(roster, roster.rank, rank);
+                let Err(cause) =
+                    self.socket.send(socket_id, proof.as_bytes(), self.segment.as_fd())
+                else {
+                    continue;
+                };
+                match Errno::from_io_error(&cause) {
+                    Some(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => unsent.push(entry),
+                    Some(Errno::CONNREFUSED) => {
                         // It may be telling the group why, which `interrupt` would hear.
                         if clock::since(*refused.get_or_insert_with(clock::now))
                             < LAST_WORDS.min(timeout / 2)
@@ -91,15 +83,15 @@ impl Offer {
                         let message = format!("rank {rank} left while the group was being set up");
                         return Err(Error::new(ErrorKind::PeerLost, message));
                     }
-                    Err(cause) => return Err(failed(cause.into())),
+                    _ => return Err(failed(cause)),
                 }
             }
             // Anything that does not prove its origin is dropped.
             for _ in 0..members.len() {
-                let Some((token, segment)) = self.receive().map_err(failed)? else { break };
+                let Some((token, segment)) = self.socket.receive().map_err(failed)? else { break };
                 let is_from = |&(rank, _): &(Rank, u64)| proof(roster, rank, roster.rank) == token;
                 if let Some(member) = members.iter().position(is_from) {
-                    let segment = segment.ok_or_else(|| failed(descriptor::limit_error()))?;
+                    let segment = segment.map_err(failed)?;
                     mappings[member] =
                         Some(Mapping::shared(segment.as_fd(), bytes).map_err(failed)?);
                 }
@@ -134,36 +126,6 @@ impl Offer {
         let doorbell = Mapping::shared(self.segment.as_fd(), size_of::<Doorbell>())?;
         Ok((Mapping::shared(self.segment.as_fd(), bytes)?, OwnDoorbell::new(doorbell)))
     }
-
-    fn send(&self, socket_id: u64, proof: &blake3::Hash) -> Result<(), Errno> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, segment) = (SendAncillaryBuffer::new(&mut space), [self.segment.as_fd()]);
-        control.push(SendAncillaryMessage::ScmRights(&segment));
-        let (to, data) = (address(socket_id)?, [IoSlice::new(proof.as_bytes())]);
-        net::sendmsg_addr(&self.socket, &to, &data, &mut control, SendFlags::NOSIGNAL).map(drop)
-    }
-
-    /// The next datagram, if any. It lacks its descriptor if this process has too many.
-    fn receive(&self) -> io::Result<Option<([u8; 32], Option<OwnedFd>)>> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, mut token) = (RecvAncillaryBuffer::new(&mut space), [0; 32]);
-        let data = &mut [IoSliceMut::new(&mut token)];
-        let receive =
-            || Ok(net::recvmsg(&self.socket, data, &mut control, RecvFlags::CMSG_CLOEXEC));
-        match descriptor::open(receive)? {
-            Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
-            received => received?,
-        };
-        let segment = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-            _ => None,
-        });
-        Ok(Some((token, segment)))
-    }
-}
-
-fn address(socket_id: u64) -> Result<SocketAddrUnix, Errno> {
-    SocketAddrUnix::new_abstract_name(format!("rsccl-{socket_id:016x}").as_bytes())
 }
 
 fn proof(roster: &Roster, from: Rank, to: Rank) -> blake3::Hash {

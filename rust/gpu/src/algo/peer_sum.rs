@@ -112,6 +112,12 @@ impl Algorithm for PeerSum {
         };
         let module = Module { source: self.source, dtype: op.dtype, ranks };
         let grid = Grid { blocks: tiles.div_ceil(depth).min(peer.link.lanes), threads: THREADS };
+        if peer.link.is_crowded && grid.blocks > 1 {
+            // Loading waits for the device, which must not be waiting for a peer by then.
+            launcher.member.device.kernels.load(Kernel { module, entry, grid })?;
+            let grid = Grid { blocks: 1, ..grid };
+            launcher.run_kernel(Kernel { module, entry: c"await_peers", grid }, &job)?;
+        }
         launcher.run_kernel(Kernel { module, entry, grid }, &job)
     }
 }

@@ -41,19 +41,20 @@ impl Selector {
 
     fn new(topology: &Topology, deterministic: bool, table: Option<Table>) -> Self {
         let lacks_nccl = !topology.uses(LinkKind::Nccl);
-        let kernels_overlap = topology.local().is_ok_and(|local| local.kernels_overlap);
-        Self { deterministic, lacks_nccl, prefers_kernels: lacks_nccl && kernels_overlap, table }
+        let prefers_kernels =
+            topology.local().is_ok_and(|it| it.shares_openly && it.kernels_overlap);
+        Self { deterministic, lacks_nccl, prefers_kernels, table }
     }
 
-    /// The error is a refusal that all ranks share. What "auto" chose gives way to
-    /// [`plain`](Self::plain) if the ranks turn out not to share memory.
+    /// The error is a refusal that all ranks share. What the call did not ask for itself gives way
+    /// to [`plain`](Self::plain) if the ranks turn out not to share memory.
     #[inline]
     pub fn select(&self, op: &Op, member: &Member) -> Result<&'static dyn Algorithm> {
         Ok(match op.algorithm {
             AlgorithmName::AUTO => {
                 self.preferred(op, member.size).unwrap_or_else(|| self.plain(op, member))
             }
-            AlgorithmName::NCCL if self.lacks_nccl => {
+            AlgorithmName::NCCL if self.lacks_nccl && !op.is_default_algorithm => {
                 return Err(op.refusal(op.algorithm, "NCCL refuses ranks that share a GPU"));
             }
             AlgorithmName::NCCL => self.plain(op, member),
@@ -119,6 +120,8 @@ mod tests {
                 under_mps,
             },
             nccl_host: nccl_hosts[rank].into(),
+            nccl_allows_sharing: nccl_hosts[rank] == "allows",
+            ranks_on_host: 2,
         };
         Topology::of(&[0, 0], Some(LocalTopology::of(&[peer(0), peer(1)])))
     }
@@ -139,6 +142,7 @@ mod tests {
         assert_eq!(auto(topology([1, 1], ["a", "b"], true)), (false, None));
         assert_eq!(auto(topology([1, 1], ["", ""], false)), (true, None));
         assert_eq!(auto(topology([1, 1], ["", ""], true)), (true, Some("broadcast_sum")));
+        assert_eq!(auto(topology([1, 1], ["allows"; 2], true)), (false, Some("broadcast_sum")));
     }
 
     #[test]

@@ -1,12 +1,12 @@
-//! How a channel's ranks tell each other small things through the store.
+//! How a channel's ranks tell each other small things, over the group's control links.
 
 use crate::device::Device;
-use rsccl_core::{Error, Rank, Result, Store};
+use rsccl_core::{Error, Rank, Result, SideChannel};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::time::Duration;
 
-const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+const ASK_EVERY: Duration = Duration::from_millis(20);
 
 /// This rank's place among a channel's ranks.
 #[derive(Clone, Copy)]
@@ -14,38 +14,41 @@ pub struct Member {
     pub device: &'static Device,
     pub rank: Rank,
     pub size: usize,
+    /// Where the channel is a pair's, the other's rank in the group.
+    pub peer: Option<Rank>,
 }
 
 pub struct Bootstrap<'a> {
     pub member: Member,
-    pub store: &'a dyn Store,
+    pub side_channel: &'a dyn SideChannel,
     /// Equal on all ranks, and used for nothing else.
     pub key: String,
-    /// Asked between looks at the store. An error ends the wait.
+    /// Asked now and then during a wait. An error ends it.
     pub keep_waiting: &'a dyn Fn() -> Result<()>,
 }
 
 impl Bootstrap<'_> {
-    fn publish(&self, topic: &str, value: &impl Serialize) -> Result<()> {
+    /// To one of the channel's ranks, or else to all the others.
+    pub fn send(&self, to: Option<Rank>, topic: &str, value: &impl Serialize) -> Result<()> {
         let bytes = postcard::to_stdvec(value).map_err(|error| Error::system("encoding", error))?;
-        match self.member.size {
-            1 => Ok(()),
-            _ => self.store.set(&format!("{}/{topic}/{}", self.key, self.member.rank), &bytes),
+        let key = format!("{}/{topic}", self.key);
+        match self.member.peer.or(to) {
+            _ if self.member.size == 1 => Ok(()),
+            Some(to) => self.side_channel.send(to, &key, &bytes),
+            None => self.side_channel.broadcast(&key, &bytes),
         }
     }
 
-    /// Waits for what `rank` publishes.
-    fn fetch<T: DeserializeOwned>(&self, topic: &str, rank: Rank) -> Result<T> {
-        let mut pause = Duration::from_micros(500);
+    /// Waits for what another of the channel's ranks sends.
+    pub fn receive<T: DeserializeOwned>(&self, from: Rank, topic: &str) -> Result<T> {
+        let (from, key) = (self.member.peer.unwrap_or(from), format!("{}/{topic}", self.key));
         loop {
-            if let Some(bytes) = self.store.get(&format!("{}/{topic}/{rank}", self.key))? {
+            if let Some(bytes) = self.side_channel.receive(from, &key, ASK_EVERY) {
                 let malformed =
                     |error| Error::system(format_args!("reading a peer's {topic}"), error);
                 return postcard::from_bytes(&bytes).map_err(malformed);
             }
             (self.keep_waiting)()?;
-            std::thread::sleep(pause);
-            pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 
@@ -56,21 +59,23 @@ impl Bootstrap<'_> {
         make: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         if self.member.rank != 0 {
-            return self.fetch(topic, 0);
+            return self.receive(0, topic);
         }
         let value = make()?;
-        self.publish(topic, &value).map(|()| value)
+        self.send(None, topic, &value).map(|()| value)
     }
 
-    /// Every rank's value.
+    /// Every rank's value. It is for few ranks, since each tells every other.
     pub fn gather<T: Serialize + DeserializeOwned + Clone>(
         &self,
         topic: &str,
         own: &T,
     ) -> Result<Vec<T>> {
-        self.publish(topic, own)?;
-        let of =
-            |rank| if rank == self.member.rank { Ok(own.clone()) } else { self.fetch(topic, rank) };
+        self.send(None, topic, own)?;
+        let of = |rank| match rank == self.member.rank {
+            true => Ok(own.clone()),
+            false => self.receive(rank, topic),
+        };
         (0..self.member.size).map(of).collect()
     }
 }

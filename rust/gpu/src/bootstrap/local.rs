@@ -6,19 +6,32 @@ use crate::sys::GpuInfo;
 use rsccl_core::Result;
 use serde::{Deserialize, Serialize};
 
+/// The first release that has `NCCL_MULTI_RANK_GPU_ENABLE`.
+const NCCL_WITH_SHARING: i32 = 23003;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PeerInfo {
     pub gpu: GpuInfo,
     /// NCCL takes ranks with different values for different hosts, whatever GPU they use.
     pub nccl_host: String,
+    /// Its NCCL is able, and told, to let ranks share a GPU.
+    pub nccl_allows_sharing: bool,
+    /// As many of the job's ranks as it knows to be on this host, in this group or not.
+    pub ranks_on_host: usize,
 }
 
 /// Equal on every rank.
 pub struct LocalTopology {
-    /// Ranks share a GPU in a way that NCCL does not allow.
+    /// Ranks share a GPU, and do not hide that from NCCL.
+    pub shares_openly: bool,
+    /// And NCCL does not allow it.
     pub nccl_refuses: bool,
     /// Whether a kernel that waits for a peer leaves that peer free to run.
     pub kernels_overlap: bool,
+    /// Ranks share a GPU, and their kernels run side by side on it.
+    pub shares_multiprocessors: bool,
+    /// Ranks of the job that are not in this group may share it too.
+    pub has_outsiders: bool,
     /// How many blocks a kernel that waits for peers may have.
     pub waiting_blocks: usize,
     /// What a tuning table must have been measured on.
@@ -26,10 +39,14 @@ pub struct LocalTopology {
 }
 
 impl LocalTopology {
-    pub fn discover(bootstrap: &Bootstrap) -> Result<Self> {
+    pub fn discover(bootstrap: &Bootstrap, ranks_on_host: usize) -> Result<Self> {
+        let is_asked = std::env::var("NCCL_MULTI_RANK_GPU_ENABLE").is_ok_and(|it| it == "1");
         let own = PeerInfo {
             gpu: bootstrap.member.device.cuda.info()?,
             nccl_host: std::env::var("NCCL_HOSTID").unwrap_or_default(),
+            nccl_allows_sharing: is_asked
+                && bootstrap.member.device.nccl.version()? >= NCCL_WITH_SHARING,
+            ranks_on_host,
         };
         let peers = bootstrap.gather("gpu", &own)?;
         let gpus: Vec<_> = peers.iter().map(|peer| peer.gpu.uuid).collect();
@@ -41,10 +58,15 @@ impl LocalTopology {
         let sharers = |of: &PeerInfo| peers.iter().filter(|p| p.gpu.uuid == of.gpu.uuid).count();
         let are_twins =
             |a: &PeerInfo, b: &PeerInfo| a.gpu.uuid == b.gpu.uuid && a.nccl_host == b.nccl_host;
-        let nccl_refuses =
+        let shares_openly =
             peers.iter().any(|peer| peers.iter().filter(|p| are_twins(p, peer)).count() > 1);
+        let nccl_refuses = shares_openly && !peers.iter().all(|peer| peer.nccl_allows_sharing);
         let kernels_overlap = peers.iter().all(|peer| peer.gpu.under_mps || sharers(peer) == 1);
-        let blocks = peers.iter().map(|p| waiting_blocks(p.gpu.multiprocessors, sharers(p)));
+        let shares_multiprocessors = kernels_overlap && peers.iter().any(|peer| sharers(peer) > 1);
+        let on_host = peers.iter().map(|peer| peer.ranks_on_host).max().unwrap_or(0);
+        let outsiders = on_host.saturating_sub(peers.len()) * usize::from(shares_multiprocessors);
+        let blocks =
+            peers.iter().map(|p| waiting_blocks(p.gpu.multiprocessors, sharers(p) + outsiders));
 
         let name = |peer: &PeerInfo| format!("{} {:08x}", peer.gpu.name, peer.gpu.uuid >> 96);
         let mut gpus: Vec<_> = peers.iter().map(name).collect();
@@ -57,7 +79,15 @@ impl LocalTopology {
             if kernels_overlap { "" } else { ", in time slices" },
             if nccl_refuses { ", without NCCL" } else { "" },
         );
-        Self { nccl_refuses, kernels_overlap, waiting_blocks: blocks.min().unwrap_or(1), hardware }
+        Self {
+            shares_openly,
+            nccl_refuses,
+            kernels_overlap,
+            shares_multiprocessors,
+            has_outsiders: outsiders > 0,
+            waiting_blocks: blocks.min().unwrap_or(1),
+            hardware,
+        }
     }
 }
 

@@ -33,9 +33,12 @@ pub struct Topology {
 
 impl Topology {
     /// `hosts` has the host of each of the channel's ranks.
-    pub fn discover(bootstrap: &Bootstrap, hosts: &[u32]) -> Result<Self> {
+    pub fn discover(bootstrap: &Bootstrap, hosts: &[u32], ranks_on_host: usize) -> Result<Self> {
         let is_local = hosts.len() <= MOST_PEERS && hosts.iter().all(|host| *host == hosts[0]);
-        Ok(Self::of(hosts, is_local.then(|| LocalTopology::discover(bootstrap)).transpose()?))
+        Ok(Self::of(
+            hosts,
+            is_local.then(|| LocalTopology::discover(bootstrap, ranks_on_host)).transpose()?,
+        ))
     }
 
     pub fn of(hosts: &[u32], local: Option<LocalTopology>) -> Self {

@@ -23,7 +23,12 @@ impl Unmarked for Channel {
 
     fn mark_in_background(&self) -> Result<()> {
         let _entered = self.member.device.enter_in_background()?;
-        self.mark()
+        // The record would break the capture of a stream that synchronises with the default one.
+        if self.member.device.cuda.is_outside_capture(Stream::DEFAULT) {
+            self.mark()
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -1,18 +1,18 @@
 //! Makes a channel's links. NCCL blocks until every rank has come, with no way to give up, so this
 //! runs on a thread of its own that callers can stop waiting for.
 
-use super::state::{Channel, Connection};
+use super::state::{Channel, Connection, Origin};
 use crate::algo::Selector;
-use crate::bootstrap::{Bootstrap, Topology};
-use crate::link::Links;
+use crate::bootstrap::Topology;
+use crate::link::{Links, NcclLink};
 use rsccl_core::Result;
 use std::sync::Arc;
 
 /// Connects `channel` to those that its peers made under the same key.
-pub fn spawn(channel: Arc<Channel>) -> Result<()> {
+pub fn spawn(channel: Arc<Channel>, origin: Origin) -> Result<()> {
     let group = channel.group.clone();
     let run = move || {
-        if let Err(error) = connect(&channel)
+        if let Err(error) = connect(&channel, &origin)
             && !is_closed(&channel)
         {
             channel.group.report(error);
@@ -26,16 +26,15 @@ fn is_closed(channel: &Channel) -> bool {
         || matches!(*channel.connection.lock(), Connection::Closed)
 }
 
-fn connect(channel: &Channel) -> Result<()> {
+fn connect(channel: &Channel, origin: &Origin) -> Result<()> {
     let (member, group) = (channel.member, &channel.group);
     let _entered = member.device.enter_in_background()?;
     let keep_waiting = &|| if is_closed(channel) { Err(channel.closed()) } else { Ok(()) };
-    let key = channel.key.clone();
-    let bootstrap = Bootstrap { member, store: &*group.store, key, keep_waiting };
+    let bootstrap = channel.bootstrap("links", keep_waiting);
 
     let pair = channel.peer.map(|peer| [group.hosts[group.rank], group.hosts[peer]]);
     let hosts = pair.as_ref().map_or(&group.hosts[..], |pair| &pair[..member.size]);
-    let topology = Topology::discover(&bootstrap, hosts)?;
+    let topology = Topology::discover(&bootstrap, hosts, group.devices.ranks_on_host())?;
     let topology = channel.topology.get_or_init(|| topology);
     if pair.is_none() {
         tracing::debug!("CUDA tensors move over {topology}");
@@ -43,17 +42,25 @@ fn connect(channel: &Channel) -> Result<()> {
         channel.selector.get_or_init(|| selector);
     }
 
-    let links = Links::connect(&bootstrap, topology, &group.config.nccl, pair.is_some())?;
+    let config = &group.config.nccl;
+    let links = Links::connect(&bootstrap, topology, || match origin {
+        Origin::Split { parent, color } => {
+            parent.with_comm(|parent| NcclLink::split(member, parent, *color, config))
+        }
+        Origin::Call | Origin::Request => NcclLink::connect(&bootstrap, config),
+    })?;
     let abort = |unwanted: Option<Links>| unwanted.map_or(Ok(()), |it| it.each(|it| it.abort()));
     let warmed_up = {
         let _warming_up = channel.warming_up.lock();
         *channel.links.write() = Some(links.clone());
-        let is_needed = pair.is_some() && member.size > 1;
-        links.each(|link| if is_needed { link.warm_up(channel.stream.get()) } else { Ok(()) })
+        match pair.is_some() && member.size > 1 {
+            true => links.outermost().warm_up(channel.stream.get(), &[1 - member.rank]),
+            false => Ok(()),
+        }
     };
     if let Err(error) = warmed_up {
         let ours = channel.links.write().take();
         return abort(ours).and(Err(error));
     }
-    abort(channel.open(links)?)
+    abort(channel.open(links))
 }

@@ -1,9 +1,9 @@
 //! What a group's channels and their work have in common.
 
-use crate::device::{Device, Pooled};
+use crate::device::{Device, Devices, Pooled};
 use crate::memory::Regions;
 use crate::sys::{NcclConfig, Stream};
-use rsccl_core::{Error, ErrorKind, Op, Rank, Store, Supervisor, Symptom};
+use rsccl_core::{Error, ErrorKind, Op, Rank, SideChannel, Supervisor, Symptom};
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -28,13 +28,13 @@ pub trait Journal: Supervisor {
 }
 
 pub struct GroupContext {
-    pub id: u128,
     pub rank: Rank,
     /// Each rank's host.
     pub hosts: Vec<u32>,
     pub regions: Regions,
     pub config: Config,
-    pub store: Arc<dyn Store>,
+    pub devices: &'static Devices,
+    pub side_channel: Arc<dyn SideChannel>,
     pub journal: Arc<dyn Journal>,
     pub failure: OnceLock<Error>,
 }

@@ -4,6 +4,8 @@
 //! The watchdog marks the number that it sees. Any later write clears the mark, so a mark that
 //! survives means that one and the same replay is still running. rsccl's own kernels make the
 //! two writes themselves, and only when they have waited long.
+//!
+//! Each stream of each graph has its own word, because one call's end must not hide another's start.
 
 use crate::device::{Device, Pooled};
 use crate::sys::Stream;
@@ -15,76 +17,97 @@ use std::time::{Duration, Instant};
 
 const SEEN: u32 = 1 << 31;
 
-#[derive(Default)]
-struct Watch {
-    /// The distinct captured calls, numbered from one.
+/// Where a captured call shows that it is running, and what it writes there.
+#[derive(Clone, Copy, Default)]
+pub struct Beacon {
+    pub word: usize,
+    pub number: u32,
+}
+
+/// The calls that one capture has put on one stream.
+struct Branch {
+    of: (u64, Stream),
+    /// The graph holds a clone.
+    word: Arc<Pooled<&'static AtomicU32>>,
+    /// The distinct ones, numbered from one.
     calls: Vec<(Signature, Duration)>,
     seen_at: Option<Instant>,
 }
 
+impl Branch {
+    fn overdue(&mut self, now: Instant) -> Option<Symptom> {
+        let word = self.word.get();
+        let value = Some(word.load(Relaxed)).filter(|value| *value != 0)?;
+        if value & SEEN == 0 {
+            let _ = word.compare_exchange(value, value | SEEN, Relaxed, Relaxed);
+            self.seen_at = Some(now);
+        }
+        let &(call, timeout) = self.calls.get((value & !SEEN) as usize - 1)?;
+        (now.saturating_duration_since(self.seen_at?) >= timeout)
+            .then(|| Symptom::stalled(DeviceKind::Gpu, call, timeout))
+    }
+}
+
 pub struct Replays {
     device: &'static Device,
-    word: Pooled<&'static AtomicU32>,
-    watch: Mutex<Watch>,
+    branches: Mutex<Vec<Branch>>,
     /// Each graph holds a clone.
     graphs: Arc<()>,
 }
 
 impl Replays {
-    pub fn new(device: &'static Device) -> Result<Self> {
-        let word = device.word()?;
-        word.get().store(0, Relaxed);
-        Ok(Self { device, word, watch: Mutex::default(), graphs: Arc::default() })
+    pub fn new(device: &'static Device) -> Self {
+        Self { device, branches: Mutex::default(), graphs: Arc::default() }
     }
 
-    /// Notes that `stream`'s graph holds `call`, and returns the call's number.
-    pub fn enrol(&self, stream: Stream, call: (Signature, Duration)) -> Result<u32> {
-        self.device.cuda.tie_to_graph(stream, Box::new(self.graphs.clone()))?;
-        let calls = &mut self.watch.lock().calls;
+    /// Notes that `stream`'s graph holds `call`.
+    pub fn enrol(
+        &self,
+        capture: u64,
+        stream: Stream,
+        call: (Signature, Duration),
+    ) -> Result<Beacon> {
+        let is_this = |branch: &Branch| branch.of == (capture, stream);
+        // The watchdog must not wait for the lock behind a call to the driver.
+        if !self.branches.lock().iter().any(is_this) {
+            let word = Arc::new(self.device.word()?);
+            word.get().store(0, Relaxed);
+            self.device.cuda.tie_to_graph(stream, Box::new((word.clone(), self.graphs.clone())))?;
+            let mut branches = self.branches.lock();
+            branches.retain(|branch| Arc::strong_count(&branch.word) > 1);
+            branches.push(Branch { of: (capture, stream), word, calls: Vec::new(), seen_at: None });
+        }
+        let mut branches = self.branches.lock();
+        let Branch { word, calls, .. } = branches.iter_mut().find(|it| is_this(it)).expect("added");
         let index = calls.iter().position(|known| *known == call).unwrap_or_else(|| {
             calls.push(call);
             calls.len() - 1
         });
-        Ok(index as u32 + 1)
+        Ok(Beacon { word: word.get().as_ptr() as usize, number: index as u32 + 1 })
     }
 
     /// Captures `launch` between the two writes.
     pub fn bracket(
         &self,
         stream: Stream,
-        number: u32,
+        Beacon { word, number }: Beacon,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        self.device.cuda.write_word(stream, self.word_addr(), number)?;
+        self.device.cuda.write_word(stream, word, number)?;
         launch()?;
-        self.device.cuda.write_word(stream, self.word_addr(), 0)
+        self.device.cuda.write_word(stream, word, 0)
     }
 
-    pub fn word_addr(&self) -> usize {
-        self.word.get().as_ptr() as usize
-    }
-
+    #[inline]
     pub fn any_graph_lives(&self) -> bool {
         Arc::strong_count(&self.graphs) > 1
     }
 
     pub fn is_running(&self) -> bool {
-        self.word.get().load(Relaxed) != 0
+        self.branches.lock().iter().any(|branch| branch.word.get().load(Relaxed) != 0)
     }
 
     pub fn overdue(&self, now: Instant) -> Option<Symptom> {
-        let word = self.word.get();
-        let value = word.load(Relaxed);
-        if value == 0 {
-            return None;
-        }
-        let mut watch = self.watch.lock();
-        if value & SEEN == 0 {
-            let _ = word.compare_exchange(value, value | SEEN, Relaxed, Relaxed);
-            watch.seen_at = Some(now);
-        }
-        let &(call, timeout) = watch.calls.get((value & !SEEN) as usize - 1)?;
-        (now.saturating_duration_since(watch.seen_at?) >= timeout)
-            .then(|| Symptom::stalled(DeviceKind::Gpu, call, timeout))
+        self.branches.lock().iter_mut().filter_map(|branch| branch.overdue(now)).next()
     }
 }

@@ -2,28 +2,29 @@
 
 use super::context::{ChannelStream, GroupContext};
 use super::in_flight::InFlight;
+use super::peer_order::PeerOrder;
 use super::replays::Replays;
-use super::work::Work;
-use crate::algo::{Batch, Selector};
-use crate::bootstrap::{Member, Topology};
+use crate::algo::Selector;
+use crate::bootstrap::{Bootstrap, Member, Topology};
 use crate::device::{Device, Pooled};
 use crate::link::{Links, PeerLink};
-use crate::sys::{Comm, Event, Stream};
+use crate::sys::{Comm, Event};
 use parking_lot::{Mutex, RwLock};
-use rsccl_core::{Error, ErrorKind, Op, Rank, Result};
+use rsccl_core::{Error, ErrorKind, Rank, Result};
 use std::sync::{Arc, OnceLock};
 
-/// Sends and receives that wait for their link while their caller goes on.
-pub struct Deferred {
-    pub(super) ops: Vec<Op>,
-    pub(super) batch: Batch,
-    pub(super) inputs_ready: Pooled<Event>,
-    pub(super) work: Arc<Work>,
-    pub(super) part: usize,
+/// Why a channel is made.
+pub enum Origin {
+    /// For a call of this rank's own.
+    Call,
+    /// Because a peer's call needs it.
+    Request,
+    /// While all of `parent`'s ranks split it. Those that give one `color` are this channel's.
+    Split { parent: Arc<Channel>, color: i32 },
 }
 
 pub enum Connection {
-    Connecting(Vec<Deferred>),
+    Connecting,
     Open(Links),
     Closed,
 }
@@ -33,8 +34,9 @@ pub struct Channel {
     pub member: Member,
     /// The other rank, where the channel is a pair's.
     pub peer: Option<Rank>,
-    /// Where the channel's ranks meet in the store.
-    pub key: String,
+    /// Tells the channel's messages from those of its group's other channels to the same ranks.
+    key: String,
+    was_requested: bool,
     pub stream: Arc<ChannelStream>,
     /// Known before the channel opens.
     pub topology: OnceLock<Topology>,
@@ -47,9 +49,7 @@ pub struct Channel {
     pub links: RwLock<Option<Links>>,
     /// Made when a call first needs it. All ranks have the same error, if any.
     pub peer_link: RwLock<Option<Result<Arc<PeerLink>>>>,
-    /// The stream and capture of the last call that used peer memory, and its end.
-    pub(super) last_peer_use: Mutex<Option<(Stream, Option<u64>)>>,
-    pub(super) peer_use_ended: Pooled<Event>,
+    pub(super) peer_order: PeerOrder,
     pub(super) inputs_ready: Pooled<Event>,
     pub in_flight: InFlight,
     pub replays: Replays,
@@ -61,33 +61,67 @@ impl Channel {
         device: &'static Device,
         peer: Option<Rank>,
         key: String,
+        origin: &Origin,
     ) -> Result<Self> {
         let (rank, size) = match peer {
             None => (group.rank, group.hosts.len()),
             Some(peer) => (usize::from(group.rank > peer), 1 + usize::from(group.rank != peer)),
         };
+        let stream = Arc::new(ChannelStream::new(group.clone(), device)?);
         Ok(Self {
-            member: Member { device, rank, size },
+            member: Member { device, rank, size, peer },
             peer,
             key,
-            stream: Arc::new(ChannelStream::new(group.clone(), device)?),
+            was_requested: matches!(origin, Origin::Request),
             topology: OnceLock::new(),
             selector: peer.map_or_else(OnceLock::new, |_| Selector::default().into()),
-            connection: Mutex::new(Connection::Connecting(Vec::new())),
+            connection: Mutex::new(Connection::Connecting),
             warming_up: Mutex::default(),
             links: RwLock::default(),
             peer_link: RwLock::default(),
-            last_peer_use: Mutex::default(),
-            peer_use_ended: device.event(false)?,
+            peer_order: PeerOrder::new(device, stream.get())?,
             inputs_ready: device.event(false)?,
             in_flight: InFlight::default(),
-            replays: Replays::new(device)?,
+            replays: Replays::new(device),
+            stream,
             group,
         })
     }
 
+    #[inline]
+    pub fn is_for(&self, device: i32, peer: Option<Rank>) -> bool {
+        self.peer == peer && self.member.device.ordinal == device
+    }
+
+    /// Whether a peer had it made, and this rank has yet to use it.
+    pub fn is_only_for_a_peer(&self) -> bool {
+        self.was_requested && self.stream.launches() == 0
+    }
+
+    pub fn has_nccl(&self) -> bool {
+        self.links.read().as_ref().is_some_and(|links| links.nccl_comm().is_some())
+    }
+
+    pub fn bootstrap<'a>(
+        &'a self,
+        topic: &str,
+        keep_waiting: &'a dyn Fn() -> Result<()>,
+    ) -> Bootstrap<'a> {
+        let (side_channel, key) = (&*self.group.side_channel, format!("{}/{topic}", self.key));
+        Bootstrap { member: self.member, side_channel, key, keep_waiting }
+    }
+
+    /// Starts to use `links`. Gives them back if they came too late.
+    pub(super) fn open(&self, links: Links) -> Option<Links> {
+        let mut connection = self.connection.lock();
+        let Connection::Connecting = *connection else { return self.links.write().take() };
+        *connection = Connection::Open(links);
+        None
+    }
+
+    #[inline]
     pub fn is_connecting(&self) -> bool {
-        self.stream.launches() == 0 && matches!(*self.connection.lock(), Connection::Connecting(_))
+        self.stream.launches() == 0 && matches!(*self.connection.lock(), Connection::Connecting)
     }
 
     pub fn peer_link(&self) -> Result<Arc<PeerLink>> {

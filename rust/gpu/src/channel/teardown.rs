@@ -60,7 +60,7 @@ fn end(channel: &Channel, ending: Ending) -> Result<()> {
     let is_in_use = match channel.connection.try_lock_for(LAUNCH_GRACE).map(close) {
         Some(Connection::Closed) => return Ok(()),
         Some(Connection::Open(_)) => false,
-        Some(Connection::Connecting(_)) | None => true,
+        Some(Connection::Connecting) | None => true,
     };
     let vacate = || {
         close(channel.connection.lock());

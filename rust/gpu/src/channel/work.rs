@@ -40,35 +40,29 @@ pub(crate) struct SubWork {
     pub stream: Stream,
     pub start: Option<Pooled<Event>>,
     pub end: EndEvent,
-    /// How many launches the channel had made with this one; zero until then.
+    /// How many launches the channel had made with this one.
     pub launch: AtomicU64,
-}
-
-impl SubWork {
-    fn is_launched(&self) -> bool {
-        self.launch.load(Acquire) > 0
-    }
 }
 
 /// A call on a GPU that may still be running.
 pub struct Work {
     pub(crate) parts: SmallVec<[SubWork; 1]>,
     parts_left: AtomicUsize,
-    /// The work is part of a CUDA graph, so it counts as finished although it has not run.
-    captured: bool,
+    /// The capture that the work is part of. It then counts as finished, although it has not run.
+    capture: Option<u64>,
     /// A stream of the caller's is set to read the results.
     promised: AtomicBool,
     completion: Completion,
 }
 
 impl Work {
-    pub(crate) fn new(parts: SmallVec<[SubWork; 1]>, captured: bool, promised: bool) -> Self {
+    pub(crate) fn new(parts: SmallVec<[SubWork; 1]>, capture: Option<u64>, promised: bool) -> Self {
         let completion = Completion::default();
-        if captured {
+        if capture.is_some() {
             completion.finish(Ok(Done::default()));
         }
         let (parts_left, promised) = (parts.len().into(), promised.into());
-        Self { parts, parts_left, captured, promised, completion }
+        Self { parts, parts_left, capture, promised, completion }
     }
 
     /// Where the outcome appears.
@@ -78,7 +72,7 @@ impl Work {
 
     /// Whether the call is part of a CUDA graph.
     pub fn is_captured(&self) -> bool {
-        self.captured
+        self.capture.is_some()
     }
 
     /// Asks the GPU, without waiting for the watchdog to do so.
@@ -87,7 +81,7 @@ impl Work {
             let device = part.channel.device;
             let query =
                 || device.enter().and_then(|_entered| device.cuda.is_reached(part.end.get()));
-            part.is_launched() && query() == Ok(true)
+            query() == Ok(true)
         };
         if self.completion.outcome().is_none() && self.parts.iter().all(is_reached) {
             self.settle();
@@ -101,15 +95,14 @@ impl Work {
     }
 
     /// Notes that a stream of the caller's will read the results, and says whether it has anything
-    /// to wait for. This thread waits only for a communicator that is still connecting, or for
-    /// failed work to let go of its buffers.
+    /// to wait for. This thread waits only for failed work to let go of its buffers.
     #[inline]
     fn promise(&self, interrupt: Interrupt) -> Result<bool> {
-        let is_sound = || self.failure().is_none() && self.is_launched();
+        let is_sound = || self.failure().is_none();
         poll_until(Duration::MAX, interrupt, || is_sound() || self.completion.outcome().is_some())?;
         self.promised.store(true, Relaxed);
         match self.completion.outcome() {
-            Some(outcome) if !self.captured => outcome.clone().map(|_| false),
+            Some(outcome) if !self.is_captured() => outcome.clone().map(|_| false),
             _ => Ok(true),
         }
     }
@@ -122,6 +115,10 @@ impl Work {
         }
         let device = self.parts[0].channel.device;
         let _entered = device.enter()?;
+        // Once the capture has ended its events mean nothing, and the graph's own stream orders it.
+        if self.is_captured() && device.cuda.capture(self.parts[0].stream)? != self.capture {
+            return Ok(());
+        }
         if stream == Stream::DEFAULT {
             device.marker.flush()?;
         }
@@ -141,14 +138,14 @@ impl Work {
         })
     }
 
-    /// The streams that run the work, once it is on all of them.
-    pub fn streams(&self) -> Option<impl Iterator<Item = Stream>> {
-        self.is_launched().then(|| self.parts.iter().map(|part| part.stream))
+    /// The streams that run the work.
+    pub fn streams(&self) -> impl Iterator<Item = Stream> {
+        self.parts.iter().map(|part| part.stream)
     }
 
     /// The time on the GPU of finished work that was submitted with timing on.
     pub fn duration(&self) -> Option<Duration> {
-        self.poll().filter(|outcome| outcome.is_ok() && !self.captured)?;
+        self.poll().filter(|outcome| outcome.is_ok() && !self.is_captured())?;
         let device = self.parts[0].channel.device;
         let _entered = device.enter().ok()?;
         self.parts.iter().try_fold(Duration::ZERO, |longest, part| {
@@ -176,9 +173,5 @@ impl Work {
 
     fn failure(&self) -> Option<&Error> {
         self.parts[0].channel.group.failure.get()
-    }
-
-    fn is_launched(&self) -> bool {
-        self.parts.iter().all(SubWork::is_launched)
     }
 }

@@ -1,14 +1,13 @@
 //! What all groups on one GPU share: its context, its pools and its kernels.
 
-use super::cache::DiskCache;
 use super::kernels::Kernels;
 use super::marker::Marker;
 use super::pool::Pooled;
-use crate::sys::{Cuda, Driver, Event, Libnccl, Nccl, Nvrtc, Stream};
+use crate::sys::{Cuda, Event, Nccl, Stream};
 use parking_lot::Mutex;
 use rsccl_core::Result;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, OnceLock};
 
 pub struct Device {
     pub ordinal: i32,
@@ -16,6 +15,8 @@ pub struct Device {
     pub nccl: &'static dyn Nccl,
     pub kernels: Kernels,
     pub marker: Marker,
+    /// Each peer link on the device holds a clone.
+    pub peer_links: Arc<()>,
     /// Untimed, then timed.
     events: [Mutex<Vec<Event>>; 2],
     /// Normal, then high priority.
@@ -31,32 +32,19 @@ impl Device {
         nccl: &'static dyn Nccl,
         kernels: Kernels,
     ) -> &'static Self {
-        let (marker, events, streams, words, spare_word) = Default::default();
+        let (marker, peer_links, events, streams, words, spare_word) = Default::default();
         Box::leak(Box::new(Self {
             ordinal,
             cuda,
             nccl,
             kernels,
             marker,
+            peer_links,
             events,
             streams,
             words,
             spare_word,
         }))
-    }
-
-    pub fn open(ordinal: i32) -> Result<&'static Self> {
-        static OPEN: Mutex<Vec<&Device>> = Mutex::new(Vec::new());
-        let mut open = OPEN.lock();
-        if let Some(device) = open.iter().find(|device| device.ordinal == ordinal) {
-            return Ok(device);
-        }
-        let nccl = Libnccl::get()?;
-        let cuda = Box::leak(Box::new(Driver::open(ordinal)?));
-        let kernels = Kernels::new(cuda, &Nvrtc, DiskCache::of_user());
-        let device = Self::new(ordinal, cuda, nccl, kernels);
-        open.push(device);
-        Ok(device)
     }
 
     /// Makes the device current on this thread until the guard drops.

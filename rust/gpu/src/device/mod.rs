@@ -2,6 +2,7 @@
 
 mod cache;
 mod context;
+mod devices;
 mod kernels;
 mod marker;
 mod polling;
@@ -9,6 +10,7 @@ mod pool;
 
 pub use cache::user_cache;
 pub use context::{Device, Entered};
+pub use devices::Devices;
 pub use kernels::{Kernel, KernelFactor, Module, Source, is_arithmetic, is_float};
 pub use marker::Unmarked;
 pub use polling::{poll_for, poll_until};

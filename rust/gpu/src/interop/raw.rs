@@ -1,6 +1,6 @@
 //! NCCL communicators that belong to no group, for callers that drive NCCL themselves.
 
-use crate::device::{Device, poll_until};
+use crate::device::{Device, Devices, poll_until};
 use crate::sys::{Combine, Comm, Libnccl, Nccl, NcclConfig, Step, Stream};
 use rsccl_core::{DType, Error, ErrorKind, Factor, Interrupt, Rank, ReduceOp, Result};
 use rsccl_nccl_sys::UniqueId;
@@ -73,9 +73,9 @@ impl RawComm {
         if rank >= size {
             return Err(Error::invalid(format_args!("there is no rank {rank} among {size}")));
         }
-        let device = Device::open(device)?;
+        let device = Devices::of_process().open(device)?;
         let connect = move || {
-            let comm = device.nccl.connect(UniqueId(id), rank, size, &NcclConfig::default())?;
+            let comm = device.nccl.connect(&[UniqueId(id)], rank, size, &NcclConfig::default())?;
             Ok(Self { device, comm })
         };
         Background::start(device, connect, move |late| drop(device.nccl.abort(late.comm)))
@@ -132,8 +132,11 @@ impl Clique {
     /// # Safety
     /// Each port has `bytes` on its member's device until its stream has passed the call.
     pub unsafe fn transfer(&mut self, from: Port, to: Port, bytes: usize) -> Result<()> {
-        let send = Step::Send { from: from.addr, bytes, peer: to.member };
-        self.launch(&[(from, send), (to, Step::Recv { to: to.addr, bytes, peer: from.member })])
+        let send = Step::Send { from: from.addr, bytes, peer: to.member, tag: 0 };
+        self.launch(&[
+            (from, send),
+            (to, Step::Recv { to: to.addr, bytes, peer: from.member, tag: 0 }),
+        ])
     }
 
     /// In place, with a port for each member.

@@ -1,7 +1,7 @@
 //! What a channel asks of a link.
 
 use crate::sys::{Comm, Step, Stream};
-use rsccl_core::{Result, Symptom};
+use rsccl_core::{Rank, Result, Symptom};
 
 /// One thread at a time may use a link, but for the methods that say otherwise.
 pub trait Link: Send + Sync {
@@ -13,8 +13,8 @@ pub trait Link: Send + Sync {
         None
     }
 
-    /// Does ahead of a pair's first call what would block in it.
-    fn warm_up(&self, _stream: Stream) -> Result<()> {
+    /// Connects both ways with each of `peers`, which do the same, ahead of their first transfer.
+    fn warm_up(&self, _stream: Stream, _peers: &[Rank]) -> Result<()> {
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use super::interface::Link;
 use super::mailbox::Mailboxes;
 use super::nccl::NcclLink;
 use crate::bootstrap::{Bootstrap, Level, LinkKind, Topology};
-use crate::sys::{Comm, NcclConfig};
+use crate::sys::Comm;
 use rsccl_core::Result;
 use std::sync::Arc;
 
@@ -16,17 +16,16 @@ impl Links {
     pub fn connect(
         bootstrap: &Bootstrap,
         topology: &Topology,
-        nccl: &NcclConfig,
-        is_pair: bool,
+        connect_nccl: impl Fn() -> Result<NcclLink>,
     ) -> Result<Self> {
         let mut links: Vec<(Level, Arc<dyn Link>)> = Vec::new();
         for &(level, kind) in &topology.levels {
             let link: Arc<dyn Link> = match kind {
                 LinkKind::Nccl => match links.iter().find(|(_, link)| link.nccl_comm().is_some()) {
                     Some((_, shared)) => shared.clone(),
-                    None => Arc::new(NcclLink::connect(bootstrap, nccl)?),
+                    None => Arc::new(connect_nccl()?),
                 },
-                LinkKind::Mailboxes => Arc::new(Mailboxes::share(bootstrap, is_pair)?),
+                LinkKind::Mailboxes => Arc::new(Mailboxes::share(bootstrap)?),
             };
             links.push((level, link));
         }

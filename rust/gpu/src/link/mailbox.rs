@@ -10,7 +10,6 @@ use crate::memory::{Addresses, Region};
 use crate::sys::{Combine, Event, Grid, Step, Stream};
 use rsccl_core::{DType, MOST_PEERS, Rank, ReduceOp, Result};
 use std::ffi::CStr;
-use std::ops::Range;
 
 pub static SOURCE: Source = Source {
     name: "mailbox",
@@ -38,6 +37,7 @@ pub struct Round {
     pub controls: Addresses,
     pub data: Addresses,
     pub bytes: [usize; MOST_PEERS],
+    pub stamps: [u64; MOST_PEERS],
     pub slot_bytes: usize,
     pub factor: KernelFactor,
     pub rank: u32,
@@ -46,7 +46,15 @@ pub struct Round {
 }
 
 /// For each peer, the chunks to send to it or to receive from it.
-type Chunks = [Vec<Range<usize>>; MOST_PEERS];
+type Chunks = [Vec<Chunk>; MOST_PEERS];
+
+#[derive(Clone, Copy, Default)]
+struct Chunk {
+    addr: usize,
+    bytes: usize,
+    /// Equal at both ends if they made the same transfer.
+    stamp: u64,
+}
 
 #[derive(Default)]
 struct Transfers {
@@ -64,8 +72,8 @@ pub struct Mailboxes {
 }
 
 impl Mailboxes {
-    pub fn share(bootstrap: &Bootstrap, is_pair: bool) -> Result<Self> {
-        let member = bootstrap.member;
+    pub fn share(bootstrap: &Bootstrap) -> Result<Self> {
+        let (member, is_pair) = (bootstrap.member, bootstrap.member.peer.is_some());
         let total = if is_pair { PAIR_BYTES } else { GROUP_BYTES };
         let slot_bytes = total / (2 * member.size) / 256 * 256;
         let side = is_pair.then(|| Ok((member.device.stream(false)?, member.device.event(false)?)));
@@ -83,13 +91,18 @@ impl Mailboxes {
         &self,
         chunks: &mut Chunks,
         peers: impl IntoIterator<Item = Rank>,
-        bytes: usize,
+        (bytes, tag): (usize, i32),
         start: impl Fn(Rank) -> usize,
     ) {
+        // Only a pair's stream looks at what its kernel found.
+        let stamp = self.side.as_ref().map_or(0, |_| (bytes as u64) << 32 ^ u64::from(tag as u32));
         for peer in peers {
-            let (start, end) = (start(peer), start(peer) + bytes);
-            let starts = (start..end).step_by(self.slot_bytes);
-            chunks[peer].extend(starts.map(|start| start..end.min(start + self.slot_bytes)));
+            let chunk = |at| Chunk {
+                addr: start(peer) + at,
+                bytes: self.slot_bytes.min(bytes - at),
+                stamp,
+            };
+            chunks[peer].extend((0..bytes).step_by(self.slot_bytes).map(chunk));
         }
     }
 
@@ -120,9 +133,10 @@ impl Mailboxes {
         round: usize,
         combine: Option<Combine>,
     ) -> Result<()> {
-        let Member { device, rank, size } = self.member;
-        let chunks = chunks.each_ref().map(|chunks| chunks.get(round).cloned().unwrap_or_default());
-        let Some(longest) = chunks.iter().map(Range::len).max().filter(|bytes| *bytes > 0) else {
+        let Member { device, rank, size, .. } = self.member;
+        let chunks = chunks.each_ref().map(|chunks| chunks.get(round).copied().unwrap_or_default());
+        let Some(longest) = chunks.iter().map(|chunk| chunk.bytes).max().filter(|bytes| *bytes > 0)
+        else {
             return Ok(());
         };
         let (entry, least) = match (counters, combine) {
@@ -132,20 +146,26 @@ impl Mailboxes {
         };
         let kernel = kernel(entry, combine, longest);
         device.kernels.load(kernel)?;
-        for peer in (0..size).filter(|peer| *peer != rank && !chunks[*peer].is_empty()) {
-            device.cuda.wait_for_word(stream, self.region.addr() + counters + 4 * peer, least)?;
-        }
+        let wait_for_counters = |least| {
+            let mut peers = (0..size).filter(|peer| *peer != rank && chunks[*peer].bytes > 0);
+            let counter = |peer| self.region.addr() + counters + 4 * peer;
+            peers.try_for_each(|peer| device.cuda.wait_for_word(stream, counter(peer), least))
+        };
+        wait_for_counters(least)?;
         let job = Round {
             controls: self.region.addresses,
-            data: chunks.each_ref().map(|chunk| chunk.start),
-            bytes: chunks.each_ref().map(Range::len),
+            data: chunks.map(|chunk| chunk.addr),
+            bytes: chunks.map(|chunk| chunk.bytes),
+            stamps: chunks.map(|chunk| chunk.stamp),
             slot_bytes: self.slot_bytes,
             factor: combine.map(|combine| combine.factor.into()).unwrap_or_default(),
             rank: rank as u32,
             ranks: size as u32,
             reduce: combine.map(|combine| combine.reduce).unwrap_or_default(),
         };
-        device.kernels.run(stream, kernel, &job)
+        device.kernels.run(stream, kernel, &job)?;
+        // A pull that found another transfer's chunk holds the stream until the group fails.
+        if counters == FILLED && self.side.is_some() { wait_for_counters(0) } else { Ok(()) }
     }
 }
 
@@ -165,30 +185,31 @@ impl Link for Mailboxes {
     }
 
     fn launch(&self, stream: Stream, steps: &[Step]) -> Result<()> {
-        let Member { device, rank, size } = self.member;
+        let Member { device, rank, size, .. } = self.member;
         let (everyone, others) = (0..size, (0..size).filter(move |peer| *peer != rank));
         let mut pairwise = Transfers::default();
-        for step in steps {
+        for step in &steps.iter().flat_map(|step| step.unfold()).collect::<Vec<_>>() {
             let mut plan = Transfers::default();
             let (outgoing, incoming) = (&mut plan.outgoing, &mut plan.incoming);
             match *step {
-                Step::Send { from, bytes, peer } => {
-                    self.cut(&mut pairwise.outgoing, [peer], bytes, |_| from);
+                Step::Send { from, bytes, peer, tag } => {
+                    self.cut(&mut pairwise.outgoing, [peer], (bytes, tag), |_| from);
                 }
-                Step::Recv { to, bytes, peer } => {
-                    self.cut(&mut pairwise.incoming, [peer], bytes, |_| to);
+                Step::Recv { to, bytes, peer, tag } => {
+                    self.cut(&mut pairwise.incoming, [peer], (bytes, tag), |_| to);
                 }
+                Step::AllToAll { .. } => unreachable!("it is unfolded"),
                 Step::Broadcast { from, to, bytes, root } if root == rank => {
                     device.cuda.copy(stream, from, to, bytes)?;
-                    self.cut(outgoing, others.clone(), bytes, |_| from);
+                    self.cut(outgoing, others.clone(), (bytes, 0), |_| from);
                 }
                 Step::Broadcast { to, bytes, root, .. } => {
-                    self.cut(incoming, [root], bytes, |_| to)
+                    self.cut(incoming, [root], (bytes, 0), |_| to)
                 }
                 Step::AllGather { from, to, bytes } => {
                     device.cuda.copy(stream, from, to + rank * bytes, bytes)?;
-                    self.cut(outgoing, others.clone(), bytes, |_| from);
-                    self.cut(incoming, others.clone(), bytes, |peer| to + peer * bytes);
+                    self.cut(outgoing, others.clone(), (bytes, 0), |_| from);
+                    self.cut(incoming, others.clone(), (bytes, 0), |peer| to + peer * bytes);
                 }
                 Step::AllReduce { from, to, count, combine }
                 | Step::Reduce { from, to, count, combine, .. }
@@ -200,9 +221,9 @@ impl Link for Mailboxes {
                         _ => (everyone.clone(), 0),
                     };
                     if owners.contains(&rank) {
-                        self.cut(incoming, everyone.clone(), bytes, |_| to);
+                        self.cut(incoming, everyone.clone(), (bytes, 0), |_| to);
                     }
-                    self.cut(outgoing, owners, bytes, |owner| from + owner * stride);
+                    self.cut(outgoing, owners, (bytes, 0), |owner| from + owner * stride);
                     plan.combine = Some(combine);
                 }
             }

@@ -7,4 +7,5 @@ mod nccl;
 pub mod peer;
 
 pub use levels::Links;
+pub use nccl::NcclLink;
 pub use peer::PeerLink;

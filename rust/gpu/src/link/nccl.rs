@@ -3,8 +3,14 @@
 use super::interface::Link;
 use crate::bootstrap::{Bootstrap, Member};
 use crate::sys::{Comm, NcclConfig, Step, Stream};
-use rsccl_core::{Error, Result, Symptom};
+use rsccl_core::{Error, Rank, Result, Symptom};
 use rsccl_nccl_sys::UniqueId;
+use std::num::NonZeroUsize;
+
+/// As in torch.
+const RANKS_PER_ROOT: usize = 128;
+/// Their ids fit one message.
+const MOST_ROOTS: usize = 256;
 
 pub struct NcclLink {
     member: Member,
@@ -14,16 +20,40 @@ pub struct NcclLink {
 impl NcclLink {
     /// Blocks until every rank has come, with no way to give up.
     pub fn connect(bootstrap: &Bootstrap, config: &NcclConfig) -> Result<Self> {
-        let member @ Member { device, rank, size } = bootstrap.member;
-        Ok(Self { member, comm: device.nccl.connect(share_id(bootstrap)?, rank, size, config)? })
+        let member @ Member { device, rank, size, .. } = bootstrap.member;
+        Ok(Self { member, comm: device.nccl.connect(&share_ids(bootstrap)?, rank, size, config)? })
+    }
+
+    /// The same, while all of `parent`'s ranks split it.
+    pub fn split(member: Member, parent: Comm, color: i32, config: &NcclConfig) -> Result<Self> {
+        let comm = member.device.nccl.split(parent, Some((color, member.rank)), config)?;
+        Ok(Self { member, comm })
     }
 }
 
-fn share_id(bootstrap: &Bootstrap) -> Result<UniqueId> {
-    let id =
-        bootstrap.broadcast("id", || Ok(bootstrap.member.device.nccl.unique_id()?.0.to_vec()))?;
+/// The ranks that each serve a share of NCCL's meeting, spread evenly. The first is rank 0.
+fn roots(size: usize) -> Result<Vec<Rank>> {
+    const NAME: &str = "TORCH_NCCL_RANKS_PER_ROOT";
+    let ranks_per_root = std::env::var(NAME).map_or(Ok(RANKS_PER_ROOT), |value| {
+        let refuse = |_| Error::invalid(format_args!("{NAME}={value} is not a positive number"));
+        value.trim().parse().map(NonZeroUsize::get).map_err(refuse)
+    })?;
+    let count = size.div_ceil(ranks_per_root).min(MOST_ROOTS);
+    Ok((0..count).map(|index| index * size / count).collect())
+}
+
+/// Rank 0 chooses the roots, collects their ids and passes them on.
+fn share_ids(bootstrap: &Bootstrap) -> Result<Vec<UniqueId>> {
+    let Member { device, rank, size, .. } = bootstrap.member;
+    let roots = bootstrap.broadcast("roots", || roots(size))?;
+    let new_id = || Ok(device.nccl.unique_id()?.0.to_vec());
+    if rank != 0 && roots.contains(&rank) {
+        bootstrap.send(Some(0), "id", &new_id()?)?;
+    }
+    let of = |&root: &Rank| if root == 0 { new_id() } else { bootstrap.receive(root, "id") };
+    let ids: Vec<Vec<u8>> = bootstrap.broadcast("ids", || roots.iter().map(of).collect())?;
     let malformed = |_| Error::system("reading NCCL's id", "it has the wrong length");
-    id.try_into().map(UniqueId).map_err(malformed)
+    ids.into_iter().map(|id| id.try_into().map(UniqueId).map_err(malformed)).collect()
 }
 
 impl Link for NcclLink {
@@ -35,11 +65,14 @@ impl Link for NcclLink {
         Some(self.comm)
     }
 
-    /// NCCL connects each direction of a pair on first use, and blocks until the peer does the same.
-    fn warm_up(&self, stream: Stream) -> Result<()> {
-        let (from, peer) = (self.member.device.spare_word()?, 1 - self.member.rank);
-        let (send, to) = (Step::Send { from, bytes: 1, peer }, from + 1);
-        self.launch(stream, &[send, Step::Recv { to, bytes: 1, peer }])
+    /// NCCL connects each direction on first use, and blocks until the peer connects the same ones in
+    /// one call. So a batch could not meet single calls without this.
+    fn warm_up(&self, stream: Stream, peers: &[Rank]) -> Result<()> {
+        let (from, bytes, tag) = (self.member.device.spare_word()?, 1, 0);
+        let both_ways = |&peer: &Rank| {
+            [Step::Send { from, bytes, peer, tag }, Step::Recv { to: from + 1, bytes, peer, tag }]
+        };
+        self.launch(stream, &peers.iter().flat_map(both_ways).collect::<Vec<_>>())
     }
 
     fn async_error(&self) -> Option<Symptom> {

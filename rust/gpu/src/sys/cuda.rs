@@ -4,6 +4,7 @@ use rsccl_core::Result;
 use serde::{Deserialize, Serialize};
 use std::any::Any;
 use std::ffi::CStr;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU32;
 
 /// A `CUstream`.
@@ -23,6 +24,12 @@ pub struct LoadedModule(pub usize);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Function(pub usize);
+
+/// A node that records an event whenever its graph runs, and the nodes that it comes after.
+pub struct GraphRecord {
+    pub node: usize,
+    pub after: Vec<usize>,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Grid {
@@ -60,6 +67,18 @@ pub trait Cuda: Send + Sync {
 
     /// The capture that `stream` is part of.
     fn capture(&self, stream: Stream) -> Result<Option<u64>>;
+    /// Whether `stream` can take work of its own now. The default stream cannot while a stream that
+    /// synchronises with it is capturing.
+    fn is_outside_capture(&self, stream: Stream) -> bool;
+    /// Makes each replay of what `stream` captures from now on wait for `event`, as it then stands.
+    fn wait_in_graph(&self, stream: Stream, event: Event) -> Result<()>;
+    /// Makes each replay record `event` behind what `stream` has captured, and no longer at `earlier`.
+    fn record_in_graph(
+        &self,
+        event: Event,
+        stream: Stream,
+        earlier: Option<GraphRecord>,
+    ) -> Result<GraphRecord>;
     /// Drops `token` when the graph that `stream` is capturing is gone.
     fn tie_to_graph(&self, stream: Stream, token: Box<dyn Any + Send>) -> Result<()>;
 
@@ -82,10 +101,9 @@ pub trait Cuda: Send + Sync {
         argument: *const (),
     ) -> Result<()>;
 
-    /// Zeroed memory that other processes can map.
-    fn allocate(&self, bytes: usize) -> Result<usize>;
-    fn free(&self, addr: usize) -> Result<()>;
-    fn export(&self, addr: usize) -> Result<Vec<u8>>;
-    fn import(&self, handle: &[u8]) -> Result<usize>;
-    fn unmap(&self, addr: usize) -> Result<()>;
+    /// Zeroed memory, and the descriptor by which other processes can map it.
+    fn allocate(&self, bytes: usize) -> Result<(usize, OwnedFd)>;
+    fn import(&self, descriptor: BorrowedFd, bytes: usize) -> Result<usize>;
+    /// Waits for the device first. Memory is freed once no process has it mapped.
+    fn unmap(&self, addresses: &[usize], bytes: usize) -> Result<()>;
 }

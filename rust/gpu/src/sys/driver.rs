@@ -1,13 +1,14 @@
 //! The real CUDA driver. cudarc gives its types, but does not load it:
 //! it would try `libcuda.so` first.
 
-use super::cuda::{Cuda, Event, Function, GpuInfo, Grid, LoadedModule, Stream};
+use super::cuda::{Cuda, Event, Function, GpuInfo, GraphRecord, Grid, LoadedModule, Stream};
 use super::loading::{Binding, driver_function};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use rsccl_core::{Error, Result};
 use std::any::Any;
 use std::ffi::{CStr, c_void};
-use std::ptr::null_mut;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 
@@ -85,13 +86,30 @@ fn outside_capture<T>(calls: impl FnOnce() -> Result<T>) -> Result<T> {
     result
 }
 
-fn capture_info(stream: Stream) -> Result<Option<(u64, sys::CUgraph)>> {
-    const NONE: sys::CUstreamCaptureStatus =
-        sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    let (mut status, mut id, mut graph) = (NONE, 0, null_mut());
-    let (stream, nodes, count) = (stream.0 as _, null_mut(), null_mut());
-    call!(cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, &mut graph, nodes, count))?;
-    Ok((status != NONE).then_some((id, graph)))
+const NOT_CAPTURING: sys::CUstreamCaptureStatus =
+    sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+
+struct Capture {
+    id: u64,
+    graph: sys::CUgraph,
+    /// What the stream's next node would come after.
+    last_nodes: Vec<usize>,
+}
+
+fn capture_info(stream: Stream) -> Result<Option<Capture>> {
+    let (mut status, mut id, mut graph) = (NOT_CAPTURING, 0, null_mut());
+    let (stream, mut nodes, mut count) = (stream.0 as _, null(), 0);
+    call!(cuStreamGetCaptureInfo_v2(
+        stream,
+        &mut status,
+        &mut id,
+        &mut graph,
+        &mut nodes,
+        &mut count
+    ))?;
+    // SAFETY: the driver's array has `count` nodes, and lasts until the next call on the stream.
+    let last_nodes = (0..count).map(|index| unsafe { *nodes.add(index) } as usize);
+    Ok((status != NOT_CAPTURING).then(|| Capture { id, graph, last_nodes: last_nodes.collect() }))
 }
 
 impl Cuda for Driver {
@@ -189,7 +207,42 @@ impl Cuda for Driver {
         if stream == Stream::DEFAULT {
             return Ok(None);
         }
-        Ok(capture_info(stream)?.map(|(id, _)| id))
+        Ok(capture_info(stream)?.map(|capture| capture.id))
+    }
+
+    fn is_outside_capture(&self, stream: Stream) -> bool {
+        let mut status = NOT_CAPTURING;
+        call!(cuStreamIsCapturing(stream.0 as _, &mut status)).is_ok() && status == NOT_CAPTURING
+    }
+
+    fn wait_in_graph(&self, stream: Stream, event: Event) -> Result<()> {
+        let external = sys::CUevent_wait_flags::CU_EVENT_WAIT_EXTERNAL as u32;
+        call!(cuStreamWaitEvent(stream.0 as _, event.0 as _, external))
+    }
+
+    fn record_in_graph(
+        &self,
+        event: Event,
+        stream: Stream,
+        earlier: Option<GraphRecord>,
+    ) -> Result<GraphRecord> {
+        let ended = || Error::system("adding to a graph", "its capture has ended");
+        let Capture { graph, last_nodes: after, .. } = capture_info(stream)?.ok_or_else(ended)?;
+        let mut node = null_mut();
+        // A capture lets nodes be added and edges be changed, but no node be removed.
+        match earlier {
+            None => call!(cuGraphAddEventRecordNode(&mut node, graph, null(), 0, event.0 as _))?,
+            Some(earlier) => {
+                node = earlier.node as _;
+                for from in earlier.after {
+                    call!(cuGraphRemoveDependencies(graph, &(from as _), &node, 1))?;
+                }
+            }
+        }
+        for &from in &after {
+            call!(cuGraphAddDependencies(graph, &(from as _), &node, 1))?;
+        }
+        Ok(GraphRecord { node: node as usize, after })
     }
 
     fn tie_to_graph(&self, stream: Stream, token: Box<dyn Any + Send>) -> Result<()> {
@@ -198,7 +251,7 @@ impl Cuda for Driver {
             drop(unsafe { Box::from_raw(token.cast::<Box<dyn Any + Send>>()) });
         }
         let (graph, mut object) =
-            (capture_info(stream)?.map_or(null_mut(), |info| info.1), null_mut());
+            (capture_info(stream)?.map_or(null_mut(), |capture| capture.graph), null_mut());
         let token = Box::into_raw(Box::new(token)).cast();
         let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
         call!(cuUserObjectCreate(&mut object, token, Some(release), 1, no_sync))?;
@@ -272,38 +325,84 @@ impl Cuda for Driver {
         ))
     }
 
-    fn allocate(&self, bytes: usize) -> Result<usize> {
-        // Smaller allocations share a block, which a handle would give away whole.
-        let bytes = bytes.next_multiple_of(2 << 20);
+    fn allocate(&self, bytes: usize) -> Result<(usize, OwnedFd)> {
+        let properties = sys::CUmemAllocationProp {
+            type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            requestedHandleTypes: DESCRIPTOR,
+            location: self.location(),
+            win32HandleMetaData: null_mut(),
+            // SAFETY: they are integers, and zero asks for nothing special.
+            allocFlags: unsafe { std::mem::zeroed() },
+        };
+        let (mut handle, mut raw, bytes) = (0, -1, whole_pages(bytes));
         outside_capture(|| {
-            let (mut addr, stream) = (0, self.create_stream(true)?.0 as sys::CUstream);
-            let zeroed = call!(cuMemAlloc_v2(&mut addr, bytes))
-                .and_then(|()| call!(cuMemsetD8Async(addr, 0, bytes, stream)))
+            call!(cuMemCreate(&mut handle, bytes, &properties, 0))?;
+            let handle = Allocation(handle);
+            call!(cuMemExportToShareableHandle((&raw mut raw).cast(), handle.0, DESCRIPTOR, 0))?;
+            // SAFETY: the driver has just opened it, and leaves it to the caller.
+            let descriptor = unsafe { OwnedFd::from_raw_fd(raw) };
+            let (addr, stream) = (self.map(&handle, bytes)?, self.create_stream(true)?.0 as _);
+            let zeroed = call!(cuMemsetD8Async(addr as _, 0, bytes, stream))
                 .and_then(|()| call!(cuStreamSynchronize(stream)));
-            zeroed.and(call!(cuStreamDestroy_v2(stream))).map(|()| addr as usize)
+            zeroed.and(call!(cuStreamDestroy_v2(stream))).map(|()| (addr, descriptor))
         })
     }
 
-    fn free(&self, addr: usize) -> Result<()> {
-        outside_capture(|| call!(cuMemFree_v2(addr as _)))
+    fn import(&self, descriptor: BorrowedFd, bytes: usize) -> Result<usize> {
+        let (mut handle, raw) = (0, descriptor.as_raw_fd() as usize as *mut c_void);
+        outside_capture(|| {
+            call!(cuMemImportFromShareableHandle(&mut handle, raw, DESCRIPTOR))?;
+            self.map(&Allocation(handle), whole_pages(bytes))
+        })
     }
 
-    fn export(&self, addr: usize) -> Result<Vec<u8>> {
-        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
-        call!(cuIpcGetMemHandle(&mut handle, addr as _))?;
-        Ok(handle.reserved.map(|byte| byte as u8).into())
+    fn unmap(&self, addresses: &[usize], bytes: usize) -> Result<()> {
+        let (mut spare, bytes) = (0, whole_pages(bytes));
+        outside_capture(|| {
+            // Freeing waits for the device. Unlike `cuCtxSynchronize`, it breaks no capture.
+            call!(cuMemAlloc_v2(&mut spare, 1))?;
+            call!(cuMemFree_v2(spare))?;
+            addresses.iter().try_for_each(|&addr| {
+                call!(cuMemUnmap(addr as _, bytes))?;
+                call!(cuMemAddressFree(addr as _, bytes))
+            })
+        })
+    }
+}
+
+const DESCRIPTOR: sys::CUmemAllocationHandleType =
+    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+fn whole_pages(bytes: usize) -> usize {
+    bytes.max(1).next_multiple_of(2 << 20)
+}
+
+/// A hold on physical memory. A mapping is another.
+struct Allocation(sys::CUmemGenericAllocationHandle);
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let _ = call!(cuMemRelease(self.0));
+    }
+}
+
+impl Driver {
+    fn location(&self) -> sys::CUmemLocation {
+        sys::CUmemLocation {
+            type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+            id: self.device,
+        }
     }
 
-    fn import(&self, handle: &[u8]) -> Result<usize> {
-        let bytes: [u8; 64] =
-            handle.try_into().map_err(|error| Error::system("a handle", error))?;
-        let (mut addr, handle) = (0, sys::CUipcMemHandle { reserved: bytes.map(|byte| byte as _) });
-        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        outside_capture(|| call!(cuIpcOpenMemHandle_v2(&mut addr, handle, flags)))?;
-        Ok(addr as usize)
-    }
-
-    fn unmap(&self, addr: usize) -> Result<()> {
-        outside_capture(|| call!(cuIpcCloseMemHandle(addr as _)))
+    fn map(&self, allocation: &Allocation, bytes: usize) -> Result<usize> {
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let (mut addr, access) = (0, sys::CUmemAccessDesc { location: self.location(), flags });
+        call!(cuMemAddressReserve(&mut addr, bytes, 0, 0, 0))?;
+        let mapped = call!(cuMemMap(addr, bytes, 0, allocation.0, 0))
+            .and_then(|()| call!(cuMemSetAccess(addr, bytes, &access, 1)));
+        // GPUs without peer access get this far, and a mapping would keep the memory for ever.
+        mapped.map(|()| addr as usize).inspect_err(|_| {
+            let _ = [call!(cuMemUnmap(addr, bytes)), call!(cuMemAddressFree(addr, bytes))];
+        })
     }
 }

@@ -56,9 +56,7 @@ pub struct Libnccl(Api);
 
 /// NCCL's version as `(major, minor, patch)`.
 pub fn nccl_version() -> Result<(i32, i32, i32)> {
-    let mut code = 0;
-    let library = Libnccl::get()?;
-    call!(library, get_version(&mut code))?;
+    let code = Libnccl::get()?.version()?;
     Ok((code / 10000, code / 100 % 100, code % 100))
 }
 
@@ -148,10 +146,18 @@ impl Libnccl {
             Step::AllGather { from, to, bytes } => {
                 call!(self, all_gather(from, to, bytes, BYTE, comm, stream))
             }
-            Step::Send { from, bytes, peer } => {
+            Step::AllToAll { from, to, bytes, .. } => match self.0.all_to_all {
+                // SAFETY: as for `call!`.
+                Some(all_to_all) => self.check(
+                    unsafe { all_to_all(from, to, bytes, BYTE, comm, stream) },
+                    "all_to_all",
+                ),
+                None => self.launch(Comm(comm), Stream(stream), &step.unfold()),
+            },
+            Step::Send { from, bytes, peer, .. } => {
                 call!(self, send(from, bytes, BYTE, peer as c_int, comm, stream))
             }
-            Step::Recv { to, bytes, peer } => {
+            Step::Recv { to, bytes, peer, .. } => {
                 call!(self, recv(to, bytes, BYTE, peer as c_int, comm, stream))
             }
         }
@@ -164,9 +170,34 @@ impl Nccl for Libnccl {
         call!(self, get_unique_id(&mut id)).map(|()| id)
     }
 
-    fn connect(&self, id: UniqueId, rank: Rank, size: usize, config: &NcclConfig) -> Result<Comm> {
+    fn version(&self) -> Result<i32> {
+        let mut code = 0;
+        call!(self, get_version(&mut code)).map(|()| code)
+    }
+
+    fn connect(
+        &self,
+        ids: &[UniqueId],
+        rank: Rank,
+        size: usize,
+        config: &NcclConfig,
+    ) -> Result<Comm> {
         let (mut comm, mut raw) = (0, config.raw());
-        call!(self, comm_init_rank_config(&mut comm, size as c_int, id, rank as c_int, &mut raw))?;
+        let (rank, size, count) = (rank as c_int, size as c_int, ids.len() as c_int);
+        match ids {
+            [id] => call!(self, comm_init_rank_config(&mut comm, size, *id, rank, &mut raw))?,
+            _ => call!(
+                self,
+                comm_init_rank_scalable(&mut comm, size, rank, count, ids.as_ptr(), &mut raw)
+            )?,
+        }
+        Ok(Comm(comm))
+    }
+
+    fn split(&self, parent: Comm, place: Option<(i32, Rank)>, config: &NcclConfig) -> Result<Comm> {
+        let (mut comm, mut raw) = (0, config.raw());
+        let (color, rank) = place.unwrap_or((sys::NO_COLOR, 0));
+        call!(self, comm_split(parent.0, color, rank as c_int, &mut comm, &mut raw))?;
         Ok(Comm(comm))
     }
 

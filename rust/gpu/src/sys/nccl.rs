@@ -20,13 +20,67 @@ pub struct Combine {
 /// count bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
-    AllReduce { from: usize, to: usize, count: usize, combine: Combine },
-    Reduce { from: usize, to: usize, count: usize, combine: Combine, root: Rank },
-    ReduceScatter { from: usize, to: usize, count: usize, combine: Combine },
-    Broadcast { from: usize, to: usize, bytes: usize, root: Rank },
-    AllGather { from: usize, to: usize, bytes: usize },
-    Send { from: usize, bytes: usize, peer: Rank },
-    Recv { to: usize, bytes: usize, peer: Rank },
+    AllReduce {
+        from: usize,
+        to: usize,
+        count: usize,
+        combine: Combine,
+    },
+    Reduce {
+        from: usize,
+        to: usize,
+        count: usize,
+        combine: Combine,
+        root: Rank,
+    },
+    ReduceScatter {
+        from: usize,
+        to: usize,
+        count: usize,
+        combine: Combine,
+    },
+    Broadcast {
+        from: usize,
+        to: usize,
+        bytes: usize,
+        root: Rank,
+    },
+    AllGather {
+        from: usize,
+        to: usize,
+        bytes: usize,
+    },
+    AllToAll {
+        from: usize,
+        to: usize,
+        bytes: usize,
+        ranks: usize,
+    },
+    /// NCCL has no tags, but other links check them.
+    Send {
+        from: usize,
+        bytes: usize,
+        peer: Rank,
+        tag: i32,
+    },
+    Recv {
+        to: usize,
+        bytes: usize,
+        peer: Rank,
+        tag: i32,
+    },
+}
+
+impl Step {
+    /// An all-to-all as sends and receives, and any other step as it is.
+    pub fn unfold(self) -> Vec<Self> {
+        let Self::AllToAll { from, to, bytes, ranks } = self else { return vec![self] };
+        let with = |peer| {
+            let (from, to, tag) = (from + peer * bytes, to + peer * bytes, 0);
+            [Self::Send { from, bytes, peer, tag }, Self::Recv { to, bytes, peer, tag }]
+        };
+        (0..ranks).flat_map(with).collect()
+    }
 }
 
 /// A buffer that is registered with a communicator.
@@ -39,8 +93,19 @@ pub struct Registration {
 /// NCCL. One thread at a time may use a communicator, but for `async_error` and `abort_in_use`.
 pub trait Nccl: Send + Sync {
     fn unique_id(&self) -> Result<UniqueId>;
-    /// Blocks until all `size` ranks have called it.
-    fn connect(&self, id: UniqueId, rank: Rank, size: usize, config: &NcclConfig) -> Result<Comm>;
+    /// As NCCL numbers it, such as 22809.
+    fn version(&self) -> Result<i32>;
+    /// Blocks until all `size` ranks have called it. The makers of the `ids` share the meeting's work.
+    fn connect(
+        &self,
+        ids: &[UniqueId],
+        rank: Rank,
+        size: usize,
+        config: &NcclConfig,
+    ) -> Result<Comm>;
+    /// Blocks until all of `parent`'s ranks have called it. Those that give the same colour get a
+    /// communicator, in which each has the rank that it gives.
+    fn split(&self, parent: Comm, place: Option<(i32, Rank)>, config: &NcclConfig) -> Result<Comm>;
     /// Enqueues `steps` as one group.
     fn launch(&self, comm: Comm, stream: Stream, steps: &[Step]) -> Result<()>;
     fn async_error(&self, comm: Comm) -> Option<Symptom>;

@@ -7,23 +7,23 @@ use rsccl_core::*;
 
 pub type Verdict = std::result::Result<(), String>;
 
-const COUNT: usize = 5;
+pub const COUNT: usize = 5;
 
 /// Element `index` of the part that `from` has for `to`. Sums of these are exact.
 fn element(from: Rank, to: Rank, index: usize) -> f32 {
     (100 * (from + 1) + 10 * to + index) as f32
 }
 
-fn part(from: Rank, to: Rank) -> Vec<f32> {
+pub fn part(from: Rank, to: Rank) -> Vec<f32> {
     (0..COUNT).map(|index| element(from, to, index)).collect()
 }
 
-fn total(size: usize, to: Rank) -> Vec<f32> {
+pub fn total(size: usize, to: Rank) -> Vec<f32> {
     (0..COUNT).map(|index| (0..size).map(|from| element(from, to, index)).sum()).collect()
 }
 
 /// Runs the GPU, and compares each rank's buffers, end to end, with what it should have.
-fn expect(job: &Job, buffers: &[Vec<Buffer>], wanted: impl Fn(Rank) -> Vec<f32>) -> Verdict {
+pub fn expect(job: &Job, buffers: &[Vec<Buffer>], wanted: impl Fn(Rank) -> Vec<f32>) -> Verdict {
     job.finish()?;
     job.ranks.iter().zip(buffers).try_for_each(|(me, buffers)| {
         let got: Vec<_> = buffers.iter().flat_map(|buffer| me.values(*buffer)).collect();
@@ -155,49 +155,33 @@ fn an_algorithm_that_the_links_cannot_serve_is_refused_and_the_group_goes_on() {
 }
 
 #[test]
-fn a_graph_replays_with_new_inputs_on_every_link() {
-    for (seed, layout) in (0..).zip(LAYOUTS) {
-        let job = Job::with(layout, 3, Config::default(), seed, None);
-        let captured = job.each(|me| {
-            let (buffer, gathered) = (me.buffer(COUNT), me.buffer(3 * COUNT));
-            let graph = me.capture(|| {
-                me.start(in_place(Kind::AllReduce, buffer))
-                    .order_before(CALLER, &|| false)
-                    .unwrap();
-                me.run(apart(Kind::AllGather, buffer, gathered));
-            });
-            (buffer, vec![gathered], graph)
+fn a_groups_own_algorithm_is_skipped_where_its_links_cannot_serve_it() {
+    for (layout, name) in [(Layout::Hosts, "two_shot"), (Layout::Mps, "nccl")] {
+        let job = Job::new(layout, 3);
+        let buffers = job.each(|me| {
+            let buffer = me.tensor(&part(me.rank, 0));
+            me.run(Op { is_default_algorithm: true, ..sum_by(name, buffer) });
+            vec![buffer]
         });
-        let outputs: Vec<_> = captured.iter().map(|it| it.1.clone()).collect();
-        for round in 0..3 {
-            for (me, (buffer, _, graph)) in job.ranks.iter().zip(&captured) {
-                me.fill(*buffer, &part(me.rank, round));
-                me.replay(graph);
-            }
-            assert_eq!(expect(&job, &outputs, |_| total(3, round).repeat(3)), Ok(()), "{layout:?}");
-        }
+        assert_eq!(expect(&job, &buffers, |_| total(3, 0)), Ok(()), "{name}");
     }
 }
 
 #[test]
-fn a_batch_meets_single_calls_with_more_than_a_mailbox_holds() {
-    // A pair's mailbox has two slots of 4 MiB.
-    let large: Vec<_> = (0..(9 << 18) + 1).map(|index| index as f32).collect();
-    for layout in [Layout::Gpus, Layout::SharedGpu] {
-        let job = Job::new(layout, 2);
-        let inboxes = job.each(|me| {
-            let (inbox, peer) = (me.buffer(large.len()), 1 - me.rank);
-            let receive = transfer(Kind::Recv, inbox, peer);
-            if me.rank == 0 {
-                let batch = [transfer(Kind::Send, me.tensor(&large), peer), receive];
-                me.try_submit(&batch, Mode::Inline, TIMEOUT).unwrap();
-            } else {
-                me.run(receive);
-                me.run(transfer(Kind::Send, inbox, peer));
-            }
-            inbox
-        });
-        job.finish().unwrap();
-        assert!(job.ranks[0].values(inboxes[0]) == large, "{layout:?}");
-    }
+fn an_even_all_to_all_is_nccls_own_and_meets_a_rank_whose_parts_lie_apart() {
+    let job = Job::new(Layout::Hosts, 3);
+    let outputs = job.each(|me| {
+        let (parts, output) = ((0..3).map(|to| part(me.rank, to)), me.buffer(3 * COUNT));
+        let input = match me.rank {
+            1 => Parts::PerRank(parts.map(|part| me.tensor(&part)).collect()),
+            _ => Parts::Whole(me.tensor(&parts.flatten().collect::<Vec<_>>())),
+        };
+        me.run(Op { input, ..in_place(Kind::AllToAll, output) });
+        vec![output]
+    });
+    assert_eq!(
+        expect(&job, &outputs, |to| (0..3).flat_map(|from| part(from, to)).collect()),
+        Ok(())
+    );
+    assert_eq!(job.ranks[0].ran(), ["produce", "all_to_all"]);
 }

@@ -14,7 +14,7 @@ pub fn abort_a_lonely_call(job: &Job) -> Verdict {
     let stuck = me.start(me.op(Kind::AllReduce, None));
     assert!(me.transport.fail(&error));
     assert_eq!(stuck.poll(), None);
-    let (transport, channel) = (me.transport.clone(), me.transport.channels().remove(0));
+    let (transport, channel) = (me.transport.clone(), me.transport.channels.all().remove(0));
     let has_nccl = me.gpu.paused().comms_made > 0;
     std::thread::spawn(move || transport.abort());
     let is_told = || channel.links.read().is_none() && (!has_nccl || me.gpu.paused().aborted > 0);
@@ -91,6 +91,17 @@ fn closing_waits_out_only_what_a_stream_relies_on() {
         false
     };
     assert!(me.transport.settle(Duration::ZERO, true, &release_late));
+}
+
+#[test]
+fn a_rank_may_free_its_peer_memory_while_another_still_reads_it() {
+    let job = Job::new(Layout::Gpus, 2);
+    let mut regions = job.each(|me| me.transport.allocate(0, 64, TIMEOUT, &|| false).unwrap());
+    job.ranks[1].fill(Buffer { addr: regions[1].addr(), count: 1 }, &[7.0]);
+    regions.pop();
+    assert_eq!(job.ranks[0].values(Buffer { addr: regions[0].addresses[1], count: 1 }), [7.0]);
+    regions.pop();
+    assert_eq!((job.finish(), job.gpu.paused().memory.mapped()), (Ok(()), 0));
 }
 
 #[test]

@@ -1,11 +1,10 @@
 //! A job of several ranks in one process, each with a transport on the stand-in.
 
-use super::stand_in::{Graph, Planted, Process, StandIn};
-use crate::device::{Device, DiskCache, Kernels};
+use super::stand_in::{ControlLinks, Graph, Planted, Process, StandIn};
+use crate::device::{Device, Devices, DiskCache, Kernels};
 use crate::{Config, Journal, Mode, Stream, Submission, Transport, Work};
 use parking_lot::Mutex;
 use rsccl_core::*;
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,25 +26,6 @@ pub enum Layout {
 }
 
 pub const LAYOUTS: [Layout; 4] = [Layout::Hosts, Layout::Gpus, Layout::SharedGpu, Layout::Mps];
-
-#[derive(Default)]
-struct SharedStore(Mutex<HashMap<String, Vec<u8>>>);
-
-impl Store for SharedStore {
-    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.0.lock().insert(key.into(), value.into());
-        Ok(())
-    }
-
-    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        Ok(self.0.lock().get(key).cloned())
-    }
-
-    fn remove(&self, key: &str) -> Result<()> {
-        self.0.lock().remove(key);
-        Ok(())
-    }
-}
 
 /// A journal that counts the operations which have begun and not ended well.
 #[derive(Default)]
@@ -77,10 +57,11 @@ pub struct Job {
 pub struct Member {
     pub rank: Rank,
     pub size: usize,
+    /// Its rank in the whole job.
+    process: Rank,
     /// The stream that its calls are made on.
     pub caller: Stream,
     pub gpu: &'static StandIn,
-    pub device: &'static Device,
     pub transport: Arc<Transport>,
     unfinished: Arc<Unfinished>,
 }
@@ -97,24 +78,61 @@ impl Job {
         seed: u64,
         planted: Option<Planted>,
     ) -> Self {
-        let (gpu, store) = (StandIn::new(seed, planted), Arc::<SharedStore>::default());
-        let host = |rank| if layout == Layout::Hosts { rank as u32 / 2 } else { 0 };
-        let member = |rank| {
+        let gpu = StandIn::new(seed, planted);
+        let process = |rank| {
             let shares = matches!(layout, Layout::SharedGpu | Layout::Mps);
             let uuid = if shares { 0 } else { rank as u128 };
             let process = Process::new(gpu, rank, uuid, layout == Layout::Mps);
-            let kernels = Kernels::new(process, process, DiskCache(None));
-            let device = Device::new(0, process, process, kernels);
-            let hosts = (0..size).map(host).collect();
-            let roster = Roster { id: 1, secret: [0; 32], rank, hosts, peer_info: vec![] };
-            let unfinished = Arc::<Unfinished>::default();
-            let mut transport =
-                Transport::new(&roster, config.clone(), store.clone(), unfinished.clone());
-            transport.open_device = Box::new(move |_| Ok(device));
-            let transport = Arc::new(transport);
-            Member { rank, size, caller: CALLER, gpu, device, transport, unfinished }
+            let open = move |ordinal| {
+                Ok(Device::new(
+                    ordinal,
+                    process,
+                    process,
+                    Kernels::new(process, process, DiskCache(None)),
+                ))
+            };
+            let host = if layout == Layout::Hosts { rank as u32 / 2 } else { 0 };
+            (rank, host, &*Box::leak(Box::new(Devices::new(Box::new(open)))))
         };
-        Self { gpu, ranks: (0..size).map(member).collect() }
+        Self::of(gpu, (0..size).map(process).collect(), config)
+    }
+
+    /// Another group, of some of the same processes.
+    pub fn subgroup(&self, ranks: &[Rank]) -> Self {
+        let process = |&rank: &Rank| {
+            let (me, group) = (&self.ranks[rank], &self.ranks[rank].transport.group);
+            (me.process, group.hosts[rank], group.devices)
+        };
+        Self::of(self.gpu, ranks.iter().map(process).collect(), Config::default())
+    }
+
+    fn of(
+        gpu: &'static StandIn,
+        processes: Vec<(Rank, u32, &'static Devices)>,
+        config: Config,
+    ) -> Self {
+        let (size, hosts) = (processes.len(), processes.iter().map(|it| it.1).collect::<Vec<_>>());
+        let member = |(rank, control): (Rank, Arc<ControlLinks>)| {
+            let (process, _, devices) = processes[rank];
+            let roster =
+                Roster { id: 1, secret: [0; 32], rank, hosts: hosts.clone(), peer_info: vec![] };
+            let unfinished = Arc::<Unfinished>::default();
+            let transport =
+                Transport::on(devices, &roster, config.clone(), control, unfinished.clone());
+            Member {
+                rank,
+                size,
+                process,
+                caller: CALLER,
+                gpu,
+                transport: transport.into(),
+                unfinished,
+            }
+        };
+        Self {
+            gpu,
+            ranks: ControlLinks::between(size).into_iter().enumerate().map(member).collect(),
+        }
     }
 
     /// One rank, whose kernels and NCCL calls of the `held` names do not finish.
@@ -135,7 +153,7 @@ impl Job {
     /// Runs the GPU, and says what went wrong on it.
     pub fn finish(&self) -> Result<(), String> {
         let mut world = self.gpu.world();
-        let stuck = (0..self.ranks.len()).find(|rank| !world.is_idle(*rank));
+        let stuck = self.ranks.iter().position(|me| !world.is_idle(me.process));
         // Or else freeing its memory would wait for ever.
         stuck.inspect(|_| world.drop_work());
         let stuck = stuck.map(|rank| format!("rank {rank} is stuck"));
@@ -144,14 +162,18 @@ impl Job {
 }
 
 impl Member {
+    pub fn device(&self) -> &'static Device {
+        self.transport.group.devices.open(0).unwrap()
+    }
+
     /// Room for `count` floats.
     pub fn buffer(&self, count: usize) -> Buffer {
-        Buffer { addr: self.gpu.paused().memory.allocate(self.rank, 4 * count), count }
+        Buffer { addr: self.gpu.paused().memory.allocate(self.process, 4 * count), count }
     }
 
     /// Has the caller's stream write `values` to `buffer`.
     pub fn fill(&self, buffer: Buffer, values: &[f32]) -> Buffer {
-        self.gpu.paused().produce(self.rank, self.caller, buffer.addr, values);
+        self.gpu.paused().produce(self.process, self.caller, buffer.addr, values);
         buffer
     }
 
@@ -160,7 +182,7 @@ impl Member {
     }
 
     pub fn values(&self, buffer: Buffer) -> Vec<f32> {
-        self.gpu.world().floats(self.rank, buffer.addr, buffer.count)
+        self.gpu.world().floats(self.process, buffer.addr, buffer.count)
     }
 
     pub fn with_call<T>(
@@ -169,7 +191,7 @@ impl Member {
         timeout: Duration,
         act: impl FnOnce(&Submission) -> T,
     ) -> T {
-        let scratch = &|bytes| Ok(self.gpu.paused().memory.allocate(self.rank, bytes));
+        let scratch = &|bytes| Ok(self.gpu.paused().memory.allocate(self.process, bytes));
         let (stream, interrupt) = (self.caller, &|| false);
         act(&Submission { device: 0, stream, mode, timed: false, timeout, scratch, interrupt })
     }
@@ -212,17 +234,21 @@ impl Member {
     }
 
     pub fn capture(&self, calls: impl FnOnce()) -> Graph {
-        self.gpu.paused().begin_capture(self.rank, self.caller);
+        self.gpu.paused().begin_capture(self.process, self.caller);
         calls();
-        self.gpu.paused().end_capture(self.rank)
+        self.gpu.paused().end_capture(self.process)
     }
 
     pub fn replay(&self, graph: &Graph) {
-        self.gpu.paused().replay(self.rank, graph, self.caller);
+        self.replay_on(self.caller, graph);
+    }
+
+    pub fn replay_on(&self, stream: Stream, graph: &Graph) {
+        self.gpu.paused().replay(self.process, graph, stream);
     }
 
     pub fn kernel(&self, stream: Stream, name: &'static str) {
-        self.gpu.paused().kernel(self.rank, stream, name);
+        self.gpu.paused().kernel(self.process, stream, name);
     }
 
     pub fn hold(&self, name: &'static str) {
@@ -234,7 +260,7 @@ impl Member {
     }
 
     pub fn ran(&self) -> Vec<&'static str> {
-        self.gpu.world().ran(self.rank)
+        self.gpu.world().ran(self.process)
     }
 
     pub fn unfinished(&self) -> usize {

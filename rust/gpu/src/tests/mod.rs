@@ -3,6 +3,9 @@
 mod collectives;
 mod endings;
 mod fixture;
+mod graphs;
 mod planted;
 mod stand_in;
 mod streams;
+mod subgroups;
+mod transfers;

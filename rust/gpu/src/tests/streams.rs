@@ -1,8 +1,8 @@
 //! Stream order, events and timeouts.
 
 use super::fixture::*;
+use crate::Stream;
 use crate::device::poll_for;
-use crate::{Mode, Stream};
 use rsccl_core::*;
 use std::time::Instant;
 
@@ -34,7 +34,7 @@ fn the_watchdog_ends_work_that_nobody_polls_and_events_are_reused() {
         assert!(work.completion().outcome().is_some());
     }
     assert_eq!(me.unfinished(), 0);
-    assert_eq!(me.gpu.world().events_made, 4);
+    assert_eq!(me.gpu.world().events_made, 5);
 }
 
 #[test]
@@ -61,85 +61,6 @@ fn an_error_of_nccl_counts_only_while_work_is_in_flight() {
     me.hold("all_reduce");
     me.all_reduce();
     assert_eq!(me.transport.check(Instant::now()), Some(lost));
-}
-
-#[test]
-fn pairs_connect_in_the_background_and_do_not_hold_each_other_up() {
-    for layout in LAYOUTS {
-        let job = Job::new(layout, 3);
-        let inboxes = job.each(|me| {
-            let inbox = me.buffer(1);
-            if me.rank == 0 {
-                let received = me.start(transfer(Kind::Recv, inbox, 1));
-                let sent = me.start(transfer(Kind::Send, me.tensor(&[7.0]), 2));
-                [received, sent].iter().for_each(|it| it.order_before(CALLER, &|| false).unwrap());
-            } else {
-                me.run(transfer(Kind::Recv, inbox, (me.rank + 1) % 3));
-                me.run(transfer(Kind::Send, inbox, me.rank - 1));
-            }
-            inbox
-        });
-        job.finish().unwrap();
-        assert_eq!(job.ranks[0].values(inboxes[0]), [7.0], "{layout:?}");
-    }
-}
-
-#[test]
-fn only_a_replay_that_stays_times_out() {
-    let (me, start) = (Job::alone(&[]), Instant::now());
-    me.all_reduce();
-    let graph = me.capture(|| me.all_reduce());
-
-    // The watchdog finds a replay running every time, but never the same one.
-    for round in 0..3 {
-        me.release("all_reduce");
-        me.hold("all_reduce");
-        me.replay(&graph);
-        drop(me.gpu.world());
-        assert_eq!(me.transport.check(start + TIMEOUT * round), None);
-    }
-    assert!(matches!(me.transport.check(start + TIMEOUT * 3), Some(Symptom::Stalled { .. })));
-}
-
-#[test]
-fn a_replay_that_waits_for_a_peer_times_out_on_every_link() {
-    for layout in LAYOUTS {
-        let (job, start) = (Job::new(layout, 2), Instant::now());
-        let graphs = job.each(|me| (me.all_reduce(), me.capture(|| me.all_reduce())).1);
-        let me = &job.ranks[0];
-        me.replay(&graphs[0]);
-        drop(me.gpu.world());
-        assert_eq!(me.transport.check(start), None);
-        assert!(me.transport.check(start + TIMEOUT).is_some(), "{layout:?}");
-        me.gpu.paused().drop_work();
-    }
-}
-
-#[test]
-fn an_event_of_a_capture_returns_to_the_pool_only_with_its_graph() {
-    for (mode, held) in [(Mode::Inline, 0), (Mode::InlineWithWork, 1), (Mode::Async, 1)] {
-        let me = Job::alone(&[]);
-        let captured_in_pool = || {
-            let events: Vec<_> = (0..10).map(|_| me.device.event(false).unwrap()).collect();
-            events.iter().filter(|event| me.gpu.world().captured.contains(&event.get())).count()
-        };
-        me.all_reduce();
-        let op = me.op(Kind::AllReduce, None);
-        let graph = me.capture(|| drop(me.try_submit(&[op], mode, TIMEOUT).unwrap()));
-        assert_eq!(captured_in_pool(), 0, "{mode:?}");
-        drop(graph);
-        assert_eq!(captured_in_pool(), held, "{mode:?}");
-    }
-}
-
-#[test]
-fn a_barrier_refuses_a_capture_and_adds_nothing_to_it() {
-    let me = Job::alone(&[]);
-    me.capture(|| {
-        let drained = me.with_call(Mode::Inline, TIMEOUT, |call| me.transport.drain(call));
-        assert_eq!(drained.unwrap_err().kind, ErrorKind::Unsupported);
-    });
-    assert!(me.gpu.world().captured.is_empty());
 }
 
 #[test]

@@ -1,10 +1,16 @@
 //! The entry: routes a batch to channels, and ends a group.
 
+mod channels;
+mod pair_state;
+mod pairs;
 mod peer_memory;
 mod registration;
 mod routing;
 mod selection;
 mod shutdown;
+mod splitting;
+mod submission;
 
 pub use registration::{allocate, free};
-pub use routing::{Mode, Submission, Transport};
+pub use routing::Transport;
+pub use submission::{Mode, Submission};

@@ -3,7 +3,8 @@
 //! A nested result holds the group's failure outside, and inside a refusal that all ranks share and
 //! that leaves the group usable.
 
-use super::routing::{Submission, Transport};
+use super::routing::Transport;
+use super::submission::Submission;
 use crate::bootstrap::{Bootstrap, LocalTopology};
 use crate::channel::Channel;
 use crate::link::PeerLink;
@@ -36,7 +37,7 @@ impl Transport {
         let link = match local_topology(channel) {
             Ok(local) => {
                 self.meet(channel, "arena", op, call.timeout, call.interrupt, |bootstrap| {
-                    PeerLink::share(bootstrap, local.waiting_blocks)
+                    PeerLink::share(bootstrap, local)
                 })?
             }
             Err(apart) => Err(apart),
@@ -56,7 +57,7 @@ impl Transport {
         let (group, op) = (&self.group, Op::barrier());
         // In the journal, a rank that does not come is named like one that skips a barrier.
         let receipt = group.journal.begin(&op, timeout);
-        let channel = self.connected(device, timeout, interrupt)?;
+        let channel = self.channels.connected(device, timeout, interrupt)?;
         let _entered = channel.member.device.enter()?;
         let number = group.regions.next_number();
         let share = |bootstrap: &Bootstrap| Region::share(bootstrap, bytes);
@@ -74,7 +75,7 @@ impl Transport {
 
     /// What a tuning table for the group is tied to. All ranks call it if none is connected yet.
     pub fn hardware(&self, device: i32, timeout: Duration, interrupt: Interrupt) -> Result<String> {
-        Ok(local_topology(&*self.connected(device, timeout, interrupt)?)?.hardware.clone())
+        Ok(local_topology(&*self.channels.connected(device, timeout, interrupt)?)?.hardware.clone())
     }
 
     /// Runs a bootstrap on the caller's thread, as part of `op`.
@@ -95,10 +96,7 @@ impl Transport {
             None if interrupt() => Err(Error::interrupted()),
             None => Ok(()),
         };
-        let key = format!("{}/{topic}", channel.key);
-        let bootstrap =
-            Bootstrap { member: channel.member, store: &*group.store, key, keep_waiting };
-        run(&bootstrap).map_err(|error| match error.kind {
+        run(&channel.bootstrap(topic, keep_waiting)).map_err(|error| match error.kind {
             ErrorKind::Timeout => group.journal.diagnose(Symptom::stalled(
                 DeviceKind::Gpu,
                 Signature::of(op),

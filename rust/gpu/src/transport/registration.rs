@@ -1,7 +1,7 @@
 //! Memory that NCCL can send from and receive into without staging.
 
 use crate::channel::Channel;
-use crate::device::Device;
+use crate::device::Devices;
 use crate::sys::Registration;
 use parking_lot::Mutex;
 use rsccl_core::Result;
@@ -18,7 +18,7 @@ static REGISTERED: Mutex<Vec<Registered>> = Mutex::new(Vec::new());
 
 /// Allocates memory on `device` that suits registration.
 pub fn allocate(device: i32, bytes: usize) -> Result<usize> {
-    let device = Device::open(device)?;
+    let device = Devices::of_process().open(device)?;
     let _entered = device.enter()?;
     device.nccl.allocate(bytes)
 }
@@ -29,7 +29,7 @@ pub fn allocate(device: i32, bytes: usize) -> Result<usize> {
 /// Nothing may use the memory any more.
 pub unsafe fn free(device: i32, addr: usize) -> Result<()> {
     deregister(addr, None)?;
-    let device = Device::open(device)?;
+    let device = Devices::of_process().open(device)?;
     let _entered = device.enter()?;
     device.nccl.free(addr)
 }
@@ -42,8 +42,7 @@ impl Registered {
 
 pub fn register(channel: &Arc<Channel>, addr: usize, bytes: usize, symmetric: bool) -> Result<()> {
     // Mailboxes stage everything anyway.
-    let has_nccl = channel.links.read().as_ref().is_some_and(|links| links.nccl_comm().is_some());
-    if !has_nccl || REGISTERED.lock().iter().any(|entry| entry.is(addr, Some(channel))) {
+    if !channel.has_nccl() || REGISTERED.lock().iter().any(|entry| entry.is(addr, Some(channel))) {
         return Ok(());
     }
     let nccl = channel.member.device.nccl;

@@ -1,6 +1,7 @@
 //! Gives each operation its algorithm, and sets up what that needs.
 
-use super::routing::{Submission, Transport};
+use super::routing::Transport;
+use super::submission::Submission;
 use crate::algo::Batch;
 use crate::channel::Channel;
 use rsccl_core::{AlgorithmName, Op, Result};
@@ -26,7 +27,7 @@ impl Transport {
             if algorithm.uses_peer_memory()
                 && let Err(reason) = self.connect_peer_link(channel, op, call)?
             {
-                if op.algorithm != AlgorithmName::AUTO {
+                if op.algorithm != AlgorithmName::AUTO && !op.is_default_algorithm {
                     return Ok(Err(op.refusal(op.algorithm, reason)));
                 }
                 algorithm = selector.plain(op, member);

@@ -14,7 +14,7 @@ const MARKER_GRACE: Duration = Duration::from_millis(20);
 impl Transport {
     /// The watchdog's look at the group. It also ends the work that nobody polls.
     pub fn check(&self, now: Instant) -> Option<Symptom> {
-        let channels = self.channels();
+        let channels = self.channels.all();
         let symptom = channels.iter().find_map(|channel| channel.check(now));
         symptom.filter(|_| self.group.failure.get().is_none())
     }
@@ -22,7 +22,8 @@ impl Transport {
     /// Waits for the work in flight: for as long as it takes where `patient` and a stream of the
     /// caller's relies on it, else for `grace`. Says whether all of it finished.
     pub fn settle(&self, grace: Duration, patient: bool, interrupt: Interrupt) -> bool {
-        let channels = self.channels();
+        self.channels.refuse_requests();
+        let channels = self.channels.all();
         let has_failed = || self.group.failure.get().is_some();
         let all = |is_done: &dyn Fn(&Channel) -> bool| {
             has_failed() || channels.iter().all(|c| c.retire().is_err() || is_done(c))
@@ -38,7 +39,7 @@ impl Transport {
     /// captured go when the graph does.
     pub fn destroy(&self) {
         let mut threads = Vec::new();
-        for channel in std::mem::take(&mut *self.channels.lock()) {
+        for channel in self.channels.take_all() {
             let thread = teardown::spawn(&channel, Ending::Destroy);
             threads.extend(thread.filter(|_| !channel.replays.any_graph_lives()));
         }
@@ -47,14 +48,14 @@ impl Transport {
 
     /// Whether a CUDA graph holds one of the group's calls.
     pub fn any_graph_lives(&self) -> bool {
-        self.channels().iter().any(|channel| channel.replays.any_graph_lives())
+        self.channels.all().iter().any(|channel| channel.replays.any_graph_lives())
     }
 
     /// Refuses calls from now on. Says whether the GPU holds unfinished work, whose results
     /// [`Self::abort`] would leave undefined.
     pub fn fail(&self, error: &Error) -> bool {
         let retire = || {
-            for channel in self.channels() {
+            for channel in self.channels.all() {
                 let entered = channel.member.device.enter_in_background();
                 let _ = entered.and_then(|_entered| channel.retire());
             }
@@ -64,17 +65,17 @@ impl Transport {
             // The marker's event must first reach the GPU, even behind calls that are long over.
             poll_for(MARKER_GRACE, || {
                 retire();
-                self.channels().iter().all(|channel| !channel.is_busy())
+                self.channels.all().iter().all(|channel| !channel.is_busy())
             });
         }
         self.group.failure.get_or_init(|| error.clone());
         retire();
-        self.channels().iter().any(|channel| channel.is_busy())
+        self.channels.all().iter().any(|channel| channel.is_busy())
     }
 
     /// Stops a [failed](Self::fail) group's kernels, then gives its work the error.
     pub fn abort(&self) {
-        let channels = self.channels();
+        let channels = self.channels.all();
         let spawn = |channel| teardown::spawn(channel, Ending::Abort);
         // Nobody waits for the threads: NCCL frees only once the caller's graphs are gone.
         drop(channels.iter().map(spawn).collect::<Vec<_>>());
@@ -84,7 +85,7 @@ impl Transport {
 
     /// Gives a [failed](Self::fail) group's work the error, whatever its kernels are doing.
     pub fn abandon(&self) {
-        for channel in self.channels() {
+        for channel in self.channels.all() {
             channel.complete(channel.in_flight.take_all());
         }
     }

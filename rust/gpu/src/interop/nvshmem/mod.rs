@@ -6,7 +6,7 @@
 #[cfg(test)]
 mod tests;
 
-use crate::device::{Device, Entered};
+use crate::device::{Device, Devices, Entered};
 use crate::sys::Stream;
 use rsccl_core::{Error, Rank, Result};
 use rsccl_nvshmem_sys::{self as sys, Api, Status, UniqueId};
@@ -55,7 +55,7 @@ impl Library {
 
     /// Collective. Where another library has started NVSHMEM with the same PEs, this joins it.
     pub fn init(&self, id: [u8; 128], pe: Rank, size: usize, device: i32) -> Result<Heap> {
-        let device = Device::open(device)?;
+        let device = Devices::of_process().open(device)?;
         let _entered = device.enter()?;
         Ok(Heap { device: Some(device), ..self.start(id, pe, size)? })
     }

@@ -4,11 +4,15 @@ use super::kernels;
 use super::memory::View;
 use super::world::{Command, Planted, StandIn};
 use crate::device::poll_for;
-use crate::sys::{Compiler, Cuda, Event, Function, GpuInfo, Grid, LoadedModule, Stream};
+use crate::sys::{
+    Compiler, Cuda, Event, Function, GpuInfo, GraphRecord, Grid, LoadedModule, Stream,
+};
 use parking_lot::Mutex;
 use rsccl_core::{Error, Rank, Result};
 use std::any::Any;
 use std::ffi::CStr;
+use std::fs::File;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
@@ -25,7 +29,7 @@ pub struct Process {
 impl Process {
     /// Processes with the same `uuid` share a GPU.
     pub fn new(gpu: &'static StandIn, rank: Rank, uuid: u128, under_mps: bool) -> &'static Self {
-        let info = GpuInfo { name: "stand-in".into(), uuid, multiprocessors: 4, under_mps };
+        let info = GpuInfo { name: "stand-in".into(), uuid, multiprocessors: 16, under_mps };
         let (functions, shared) = Default::default();
         Box::leak(Box::new(Self { gpu, rank, info, functions, shared }))
     }
@@ -33,11 +37,6 @@ impl Process {
     fn enqueue(&self, stream: Stream, command: Command) -> Result<()> {
         self.gpu.paused().push(self.rank, stream, [command]);
         Ok(())
-    }
-
-    /// As the driver does before it frees or unmaps.
-    fn wait_for_device(&self) {
-        poll_for(Duration::MAX, || self.gpu.world().is_idle(self.rank));
     }
 
     fn has(&self, fault: Planted) -> bool {
@@ -110,6 +109,26 @@ impl Cuda for Process {
         Ok(self.gpu.paused().capture_id(self.rank, stream))
     }
 
+    fn is_outside_capture(&self, stream: Stream) -> bool {
+        let mut world = self.gpu.paused();
+        world.capture(self.rank, stream).is_none()
+            && !(stream == Stream::DEFAULT && world.blocks_default_stream)
+    }
+
+    fn wait_in_graph(&self, stream: Stream, event: Event) -> Result<()> {
+        self.enqueue(stream, Command::WaitOnReplay(event))
+    }
+
+    fn record_in_graph(
+        &self,
+        event: Event,
+        stream: Stream,
+        _: Option<GraphRecord>,
+    ) -> Result<GraphRecord> {
+        self.gpu.paused().record_in_graph(self.rank, event, stream);
+        Ok(GraphRecord { node: 0, after: Vec::new() })
+    }
+
     fn tie_to_graph(&self, stream: Stream, token: Box<dyn Any + Send>) -> Result<()> {
         self.gpu.paused().capture(self.rank, stream).expect("it is capturing").tokens.push(token);
         Ok(())
@@ -157,32 +176,24 @@ impl Cuda for Process {
         Ok(())
     }
 
-    fn allocate(&self, bytes: usize) -> Result<usize> {
-        let addr = self.gpu.paused().memory.allocate(self.rank, bytes);
-        Ok(*self.shared.lock().insert(addr))
+    /// The descriptor is a file whose length is the allocation's number.
+    fn allocate(&self, bytes: usize) -> Result<(usize, OwnedFd)> {
+        let (addr, file) =
+            (self.gpu.paused().memory.allocate(self.rank, bytes), tempfile::tempfile().unwrap());
+        file.set_len(self.gpu.paused().memory.allocation_at(addr) as u64).unwrap();
+        Ok((*self.shared.lock().insert(addr), file.into()))
     }
 
-    fn free(&self, addr: usize) -> Result<()> {
-        self.wait_for_device();
-        let memory = &mut self.gpu.paused().memory;
-        memory.release(addr);
-        memory.unmap(addr);
-        Ok(())
-    }
-
-    fn export(&self, addr: usize) -> Result<Vec<u8>> {
-        Ok(self.gpu.paused().memory.allocation_at(addr).to_le_bytes().into())
-    }
-
-    fn import(&self, handle: &[u8]) -> Result<usize> {
+    fn import(&self, descriptor: BorrowedFd, _: usize) -> Result<usize> {
         let offset = if self.has(Planted::WrongPeerOffset) { 16 } else { 0 };
-        let allocation = usize::from_le_bytes(handle.try_into().unwrap());
-        Ok(self.gpu.paused().memory.map(self.rank, allocation) + offset)
+        let file = File::from(descriptor.try_clone_to_owned().unwrap());
+        Ok(self.gpu.paused().memory.map(self.rank, file.metadata().unwrap().len() as usize)
+            + offset)
     }
 
-    fn unmap(&self, addr: usize) -> Result<()> {
-        self.wait_for_device();
-        self.gpu.paused().memory.unmap(addr);
+    fn unmap(&self, addresses: &[usize], _: usize) -> Result<()> {
+        poll_for(Duration::MAX, || self.gpu.world().is_idle(self.rank));
+        addresses.iter().for_each(|addr| self.gpu.paused().memory.unmap(*addr));
         Ok(())
     }
 }

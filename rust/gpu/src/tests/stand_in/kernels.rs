@@ -15,6 +15,8 @@ const FILLED: usize = 0;
 const ROOM: usize = 32;
 const SENT: usize = 64;
 const RECEIVED: usize = 96;
+const STAMPS: usize = 264;
+const MISMATCHED: i32 = -(1 << 20);
 
 /// The offsets in `Lane` of `kernels/lanes.cuh`. The model uses only the first lane.
 const EPOCH: usize = 128;
@@ -62,6 +64,10 @@ fn slot(round: &Round, owner: usize, sender: usize, turn: i32) -> usize {
     round.controls[owner] + CONTROL_BYTES + (2 * sender + turn as usize % 2) * round.slot_bytes
 }
 
+fn stamp(round: &Round, owner: usize, sender: usize, turn: i32) -> usize {
+    round.controls[owner] + STAMPS + 8 * (2 * sender + turn as usize % 2)
+}
+
 /// The peers that take part. After an abort there are none.
 fn peers(round: &Round, view: &mut View) -> Vec<usize> {
     let own = round.controls[round.rank as usize];
@@ -75,6 +81,7 @@ fn push(round: Round) -> Command {
         for peer in peers(&round, view) {
             let turn = view.word(own + SENT + 4 * peer);
             view.copy(round.data[peer], slot(&round, peer, rank, turn), round.bytes[peer]);
+            view.write(stamp(&round, peer, rank, turn), &round.stamps[peer].to_le_bytes());
             view.add_to_word(own + SENT + 4 * peer, 1);
             view.add_to_word(own + ROOM + 4 * peer, -1);
             view.add_to_word(round.controls[peer] + FILLED + 4 * rank, 1);
@@ -88,6 +95,9 @@ fn pull(round: Round, reduces: bool) -> Command {
         let mut chunks = Vec::new();
         for peer in peers(&round, view) {
             let turn = view.word(own + RECEIVED + 4 * peer);
+            if view.read(stamp(&round, rank, peer, turn), 8) != round.stamps[peer].to_le_bytes() {
+                return view.add_to_word(own + FILLED + 4 * peer, MISMATCHED);
+            }
             let chunk = view.read(slot(&round, rank, peer, turn), round.bytes[peer]);
             if reduces {
                 chunks.push(chunk)
@@ -117,6 +127,7 @@ impl Block {
         let (rank, bytes) = (self.job.rank as usize, 4 * self.job.count);
         assert!(bytes <= STAGING_ROWS * ROW_BYTES, "the model takes only one tile");
         match entry {
+            "await_peers" => self.barrier(),
             "gather_sum_direct" => [
                 self.barrier(),
                 self.work(move |view| {

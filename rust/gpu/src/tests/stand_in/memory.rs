@@ -40,8 +40,12 @@ impl Memory {
         self.mappings[&(addr - addr % SPACING)].allocation
     }
 
+    /// The last mapping takes the memory with it.
     pub fn unmap(&mut self, addr: usize) {
-        self.mappings.remove(&(addr - addr % SPACING)).expect("the address is mapped");
+        let Mapping { allocation, .. } = self.mappings.remove(&(addr - addr % SPACING)).unwrap();
+        if self.mappings.values().all(|mapping| mapping.allocation != allocation) {
+            self.allocations[allocation] = None;
+        }
     }
 
     /// Its mappings stay, but lead nowhere.

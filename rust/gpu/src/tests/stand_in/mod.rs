@@ -8,7 +8,9 @@ mod driver;
 mod kernels;
 mod memory;
 mod nccl;
+mod side_channel;
 mod world;
 
 pub use driver::Process;
+pub use side_channel::ControlLinks;
 pub use world::{Graph, Planted, StandIn};

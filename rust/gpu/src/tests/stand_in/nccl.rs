@@ -1,5 +1,6 @@
 //! NCCL with its rules: connecting blocks until all ranks have come, a communicator runs its calls
-//! in the order of their launch, and a send ends only once it is received.
+//! in the order of their launch, and a send ends only once it is received. The first transfer in each
+//! direction blocks until the peer connects the same directions.
 
 use super::driver::Process;
 use super::kernels::reduce;
@@ -18,11 +19,19 @@ use std::time::Duration;
 /// From whom, to whom, and whether it is part of a collective.
 type Route = (Rank, Rank, bool);
 
+/// Whether a call connected sends, and receives.
+type Directions = [bool; 2];
+
 /// What the ranks of one communicator share.
 #[derive(Default)]
 struct Wires {
     joined: AtomicUsize,
     messages: Mutex<HashMap<Route, VecDeque<Vec<u8>>>>,
+    /// For a rank and its peer, what each of its calls connected.
+    connections: Mutex<HashMap<(Rank, Rank), Vec<Directions>>>,
+    /// Each rank's colour in each split, and the wires of each split's colours.
+    colors: Mutex<HashMap<Rank, Vec<Option<i32>>>>,
+    children: Mutex<HashMap<(usize, i32), &'static Wires>>,
 }
 
 struct Communicator {
@@ -58,7 +67,7 @@ fn communicator(comm: Comm) -> &'static Communicator {
 impl Communicator {
     fn plan(&self, steps: &[Step]) -> Plan {
         let (rank, all, mut plan) = (self.rank, 0..self.size, Plan::default());
-        for &step in steps {
+        for step in steps.iter().flat_map(|step| step.unfold()) {
             let is_collective = !matches!(step, Step::Send { .. } | Step::Recv { .. });
             let mut give =
                 |peer, from, bytes| plan.outgoing.push(((rank, peer, is_collective), from, bytes));
@@ -67,8 +76,9 @@ impl Communicator {
                 plan.incoming.push(Incoming { routes, to, bytes, reduce });
             };
             match step {
-                Step::Send { from, bytes, peer } => give(peer, from, bytes),
-                Step::Recv { to, bytes, peer } => take(peer..peer + 1, to, bytes, None),
+                Step::Send { from, bytes, peer, .. } => give(peer, from, bytes),
+                Step::Recv { to, bytes, peer, .. } => take(peer..peer + 1, to, bytes, None),
+                Step::AllToAll { .. } => unreachable!("it is unfolded"),
                 Step::Broadcast { from, to, bytes, root } => {
                     all.clone().filter(|_| rank == root).for_each(|peer| give(peer, from, bytes));
                     take(root..root + 1, to, bytes, None);
@@ -92,6 +102,28 @@ impl Communicator {
             }
         }
         plan
+    }
+
+    /// Says whether the peers came, and connected alike.
+    fn connect_peers(&self, plan: &Plan, gives_up: impl Fn() -> bool) -> bool {
+        let (rank, connections) = (self.rank, &self.wires.connections);
+        let mut awaited = Vec::new();
+        for peer in (0..self.size).filter(|peer| *peer != rank) {
+            let sends = plan.outgoing.iter().any(|it| it.0 == (rank, peer, false));
+            let receives = plan.incoming.iter().any(|it| it.routes[0] == (peer, rank, false));
+            let mut connections = connections.lock();
+            let made = connections.entry((rank, peer)).or_default();
+            let new = [0, 1].map(|way| [sends, receives][way] && !made.iter().any(|it| it[way]));
+            if new != [false; 2] {
+                awaited.push((peer, made.len(), [new[1], new[0]]));
+                made.push(new);
+            }
+        }
+        awaited.into_iter().all(|(peer, index, mirrored)| {
+            let theirs = || connections.lock().get(&(peer, rank))?.get(index).copied();
+            poll_for(Duration::MAX, || theirs().is_some() || gives_up());
+            theirs() == Some(mirrored)
+        })
     }
 
     fn start(&self, plan: &Plan, view: &mut View) {
@@ -137,18 +169,14 @@ impl Communicator {
     }
 }
 
-impl Nccl for Process {
-    fn unique_id(&self) -> Result<UniqueId> {
-        let mut id = UniqueId([0; 128]);
-        let wires = Box::into_raw(Box::<Wires>::default());
-        id.0[..8].copy_from_slice(&(wires as usize).to_le_bytes());
-        Ok(id)
-    }
+/// NCCL's search of a 72-GPU domain needs this much stack.
+#[inline(never)]
+fn search_topology() {
+    std::hint::black_box(&mut [0_u8; 16 << 20]);
+}
 
-    fn connect(&self, id: UniqueId, rank: Rank, size: usize, _: &NcclConfig) -> Result<Comm> {
-        // SAFETY: the id holds the address of wires that were leaked.
-        let wires =
-            unsafe { &*(usize::from_le_bytes(id.0[..8].try_into().unwrap()) as *const Wires) };
+impl Process {
+    fn join(&self, wires: &'static Wires, rank: Rank, size: usize) -> Comm {
         wires.joined.fetch_add(1, Relaxed);
         poll_for(Duration::MAX, || {
             wires.joined.load(Relaxed) == size && !self.gpu.paused().held.contains("connect")
@@ -158,7 +186,52 @@ impl Nccl for Process {
         let (is_aborted, awaited) = Default::default();
         let last_launch = Event(world.handle());
         let made = Communicator { wires, rank, size, is_aborted, last_launch, awaited };
-        Ok(Comm(Box::into_raw(Box::new(made)) as usize))
+        Comm(Box::into_raw(Box::new(made)) as usize)
+    }
+}
+
+impl Nccl for Process {
+    fn unique_id(&self) -> Result<UniqueId> {
+        let mut id = UniqueId([0; 128]);
+        let wires = Box::into_raw(Box::<Wires>::default());
+        id.0[..8].copy_from_slice(&(wires as usize).to_le_bytes());
+        Ok(id)
+    }
+
+    fn version(&self) -> Result<i32> {
+        Ok(22809)
+    }
+
+    fn connect(&self, ids: &[UniqueId], rank: Rank, size: usize, _: &NcclConfig) -> Result<Comm> {
+        search_topology();
+        let mut world = self.gpu.paused();
+        world.most_roots = world.most_roots.max(ids.len());
+        drop(world);
+        let addr = usize::from_le_bytes(ids[ids.len() - 1].0[..8].try_into().unwrap());
+        // SAFETY: the id holds the address of wires that were leaked.
+        Ok(self.join(unsafe { &*(addr as *const Wires) }, rank, size))
+    }
+
+    fn split(&self, parent: Comm, place: Option<(i32, Rank)>, _: &NcclConfig) -> Result<Comm> {
+        let Communicator { wires, rank, size, .. } = *communicator(parent);
+        let turn = {
+            let mut colors = wires.colors.lock();
+            colors.entry(rank).or_default().push(place.map(|place| place.0));
+            colors[&rank].len() - 1
+        };
+        let colors = || -> Vec<_> {
+            wires.colors.lock().values().filter_map(|it| it.get(turn).copied()).collect()
+        };
+        let gives_up = || self.gpu.paused().giving_up.contains(&parent);
+        poll_for(Duration::MAX, || colors().len() == size || gives_up());
+        let Some((color, rank)) = place.filter(|_| !gives_up()) else { return Ok(Comm(0)) };
+        let child = *wires
+            .children
+            .lock()
+            .entry((turn, color))
+            .or_insert_with(|| Box::leak(Box::default()));
+        self.gpu.paused().comms_split += 1;
+        Ok(self.join(child, rank, colors().iter().filter(|it| **it == Some(color)).count()))
     }
 
     fn launch(&self, comm: Comm, stream: Stream, steps: &[Step]) -> Result<()> {
@@ -173,12 +246,20 @@ impl Nccl for Process {
             [Step::Send { bytes: 1, .. }, ..] => None,
             [Step::AllReduce { .. }] => Some("all_reduce"),
             [Step::AllGather { .. }] => Some("all_gather"),
+            [Step::AllToAll { .. }] => Some("all_to_all"),
             [Step::Send { .. }] => Some("send"),
             [Step::Recv { .. }] => Some("recv"),
             _ => Some("group"),
         };
-        let comm = communicator(comm);
+        let (gives_up, comm) =
+            (move || self.gpu.paused().giving_up.contains(&comm), communicator(comm));
         let plan = Arc::new(comm.plan(steps));
+        if !comm.connect_peers(&plan, gives_up) {
+            return Err(Error::system(
+                "connecting",
+                "the peer did not connect the same directions",
+            ));
+        }
         let started = plan.clone();
         let mut commands = vec![
             Command::once(move |view| comm.start(&started, view)),
@@ -186,12 +267,13 @@ impl Nccl for Process {
         ];
         commands.extend(name.map(|name| Command::EndUnless(name, &comm.is_aborted)));
         let mut world = self.gpu.paused();
-        let is_eager = world.capture_id(self.rank, stream).is_none();
-        if is_eager {
+        if world.capture_id(self.rank, stream).is_some() {
+            commands.insert(0, Command::WaitOnReplay(comm.last_launch));
+            world.push(self.rank, stream, commands);
+            world.record_in_graph(self.rank, comm.last_launch, stream);
+        } else {
             world.wait(self.rank, stream, comm.last_launch);
-        }
-        world.push_call(self.rank, stream, commands);
-        if is_eager {
+            world.push_call(self.rank, stream, commands);
             world.record(self.rank, comm.last_launch, stream);
         }
         Ok(())

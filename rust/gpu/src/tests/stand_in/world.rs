@@ -31,6 +31,9 @@ pub type Action = Arc<dyn Fn(&mut View) -> bool + Send + Sync>;
 pub enum Command {
     Mark(usize),
     WaitFor(usize),
+    /// In a graph: each replay waits for the event as it then stands, or records it.
+    WaitOnReplay(Event),
+    RecordOnReplay(Event),
     Act(Action),
     /// Ends the kernel of this name, unless a test holds it.
     End(&'static str),
@@ -68,6 +71,8 @@ pub struct World {
     pub held: HashSet<&'static str>,
     /// Those that have finished, in order, with their process.
     ran: Vec<(Rank, &'static str)>,
+    /// A stream that synchronises with the default one is capturing.
+    pub blocks_default_stream: bool,
     pub events_made: usize,
     /// The events that were recorded in a capture.
     pub captured: HashSet<Event>,
@@ -77,12 +82,16 @@ pub struct World {
     pub nccl_error: Option<Symptom>,
     /// How many communicators were made, aborted and destroyed, in all processes.
     pub comms_made: usize,
+    /// How many of them by splitting, and the most roots that one had.
+    pub comms_split: usize,
+    pub most_roots: usize,
     pub aborted: usize,
     pub destroyed: usize,
     streams: BTreeMap<(Rank, usize), VecDeque<Command>>,
     captures: HashMap<Rank, Graph>,
     marks: HashMap<Event, usize>,
     reached: HashSet<usize>,
+    captured_marks: HashSet<usize>,
     put_aside: Option<Vec<Command>>,
     handles: usize,
     random: u64,
@@ -120,13 +129,24 @@ impl World {
     }
 
     pub fn record(&mut self, process: Rank, event: Event, stream: Stream) {
+        if stream == Stream::DEFAULT && self.blocks_default_stream {
+            self.memory.faults.push("a use of the default stream broke a capture".into());
+        }
         let mark = self.handle();
         self.marks.insert(event, mark);
         if let Some(graph) = self.capture(process, stream) {
             graph.marks.insert(mark);
             self.captured.insert(event);
+            self.captured_marks.insert(mark);
         }
         self.push(process, stream, [Command::Mark(mark)]);
+    }
+
+    pub fn record_in_graph(&mut self, process: Rank, event: Event, stream: Stream) {
+        let branches = &mut self.capture(process, stream).expect("it is capturing").branches;
+        let is_earlier = |it: &Command| matches!(it, Command::RecordOnReplay(of) if *of == event);
+        branches.values_mut().for_each(|commands| commands.retain(|it| !is_earlier(it)));
+        self.push(process, stream, [Command::RecordOnReplay(event)]);
     }
 
     /// As in CUDA, waiting for an event of a capture draws the stream into it. False where CUDA
@@ -136,7 +156,7 @@ impl World {
         let own = self.captures.get_mut(&process).filter(|graph| graph.marks.contains(&mark));
         if let Some(graph) = own {
             graph.branches.entry(stream.0).or_default();
-        } else if self.capture(process, stream).is_some() {
+        } else if self.capture(process, stream).is_some() || self.captured_marks.contains(&mark) {
             return false;
         }
         self.push(process, stream, [Command::WaitFor(mark)]);
@@ -160,15 +180,26 @@ impl World {
     /// Each branch runs on a stream of its own, and with events of its own.
     pub fn replay(&mut self, process: Rank, graph: &Graph, stream: Stream) {
         let marks: HashMap<_, _> = graph.marks.iter().map(|mark| (*mark, self.handle())).collect();
+        let (before, mut recorded) = (self.marks.clone(), Vec::new());
         for (&branch, commands) in &graph.branches {
             let stream = if branch == graph.origin { stream } else { Stream(1000 + self.handle()) };
             let renewed = commands.iter().map(|command| match command {
                 Command::Mark(mark) => Command::Mark(marks[mark]),
                 Command::WaitFor(mark) => Command::WaitFor(marks[mark]),
+                Command::WaitOnReplay(event) => match before.get(event) {
+                    Some(mark) => Command::WaitFor(*mark),
+                    None => Command::once(|_| ()),
+                },
+                Command::RecordOnReplay(event) => {
+                    recorded.push((*event, self.handle()));
+                    Command::Mark(recorded[recorded.len() - 1].1)
+                }
                 other => other.clone(),
             });
-            self.push(process, stream, renewed.collect::<Vec<_>>());
+            let renewed: Vec<_> = renewed.collect();
+            self.push(process, stream, renewed);
         }
+        self.marks.extend(recorded);
     }
 
     /// A kernel of the caller's that does nothing.
@@ -205,6 +236,9 @@ impl World {
         let has_finished = match &queue[0] {
             Command::Mark(mark) => self.reached.insert(*mark),
             Command::WaitFor(mark) => self.reached.contains(mark),
+            Command::WaitOnReplay(_) | Command::RecordOnReplay(_) => {
+                unreachable!("outside a graph")
+            }
             Command::Act(act) => act(&mut view),
             Command::EndUnless(_, is_aborted) if is_aborted.load(Relaxed) => true,
             Command::End(name) | Command::EndUnless(name, _) => {

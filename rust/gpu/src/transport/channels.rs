@@ -1,0 +1,118 @@
+//! A group's channels: finds or makes the one for a device and a peer.
+
+use crate::channel::{Channel, GroupContext, Origin, connect};
+use crate::device::{Device, poll_until};
+use parking_lot::Mutex;
+use rsccl_core::{DeviceKind, Error, Interrupt, Op, Rank, Result, Signature, Symptom};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+const DEVICE_POLL: Duration = Duration::from_millis(10);
+
+pub struct Channels {
+    pub group: Arc<GroupContext>,
+    list: Mutex<Vec<Arc<Channel>>>,
+    is_closing: AtomicBool,
+}
+
+impl Channels {
+    pub fn new(group: Arc<GroupContext>) -> Self {
+        Self { group, list: Mutex::default(), is_closing: AtomicBool::default() }
+    }
+
+    /// The channel of the collectives, or of the pair with `peer`. It may still be connecting.
+    #[inline]
+    pub fn get(&self, device: i32, peer: Option<Rank>) -> Result<Arc<Channel>> {
+        self.find(device, peer).map_or_else(|| self.add(device, peer, Origin::Call), Ok)
+    }
+
+    #[inline]
+    pub fn find(&self, device: i32, peer: Option<Rank>) -> Option<Arc<Channel>> {
+        self.list.lock().iter().find(|channel| channel.is_for(device, peer)).cloned()
+    }
+
+    /// Starts to connect a channel, unless another thread has just done so.
+    #[cold]
+    pub fn add(&self, ordinal: i32, peer: Option<Rank>, origin: Origin) -> Result<Arc<Channel>> {
+        let device = self.group.devices.open(ordinal)?;
+        let _entered = device.enter()?;
+        let mut list = self.list.lock();
+        if let Some(failure) = self.group.failure.get() {
+            return Err(failure.clone());
+        }
+        if let Some(channel) = list.iter().find(|channel| channel.is_for(ordinal, peer)) {
+            return Ok(channel.clone());
+        }
+        let earlier: Vec<_> = list.iter().filter(|channel| channel.peer == peer).collect();
+        if let Some(unused) = earlier.iter().find(|channel| channel.is_only_for_a_peer()) {
+            return Err(Error::unsupported(format_args!(
+                "this call is on GPU {ordinal}, but the group's other ranks have connected to GPU \
+                 {}, the only one that this process had used; give a process that uses several a \
+                 `device_id` for each group",
+                unused.member.device.ordinal
+            )));
+        }
+        // Ranks number their devices differently, but take them up in the same order.
+        let members = if peer.is_some() { "pair" } else { "all" };
+        let key = format!("gpu/{members}/{}", earlier.len());
+        let channel = Arc::new(Channel::new(self.group.clone(), device, peer, key, &origin)?);
+        connect::spawn(channel.clone(), origin)?;
+        list.push(channel.clone());
+        Ok(channel)
+    }
+
+    /// Waits until it is clear which GPU this rank's calls will be on, or the group ends.
+    pub fn await_own_device(&self) -> Option<&'static Device> {
+        while !self.is_closing.load(Relaxed) && self.group.failure.get().is_none() {
+            match self.group.devices.opened()[..] {
+                [] => std::thread::sleep(DEVICE_POLL),
+                [only] => return Some(only),
+                _ => break,
+            }
+        }
+        None
+    }
+
+    /// Connects nothing more at a peer's request.
+    pub fn refuse_requests(&self) {
+        self.is_closing.store(true, Relaxed);
+    }
+
+    pub fn all(&self) -> Vec<Arc<Channel>> {
+        self.list.lock().clone()
+    }
+
+    pub fn take_all(&self) -> Vec<Arc<Channel>> {
+        std::mem::take(&mut *self.list.lock())
+    }
+
+    /// Waits until `is_done`, as part of `op`. Running out of time fails the group.
+    #[inline]
+    pub fn wait_until(
+        &self,
+        op: &Op,
+        timeout: Duration,
+        interrupt: Interrupt,
+        mut is_done: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let is_over = || is_done() || self.group.failure.get().is_some();
+        if !poll_until(timeout, interrupt, is_over).map_err(|error| self.group.report(error))? {
+            let stalled = Symptom::stalled(DeviceKind::Gpu, Signature::of(op), timeout);
+            return Err(self.group.journal.diagnose(stalled));
+        }
+        self.group.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// The channel of the collectives, once it is open. All ranks call it if there is none yet.
+    pub fn connected(
+        &self,
+        device: i32,
+        timeout: Duration,
+        stop: Interrupt,
+    ) -> Result<Arc<Channel>> {
+        let channel = self.get(device, None)?;
+        self.wait_until(&Op::barrier(), timeout, stop, || !channel.is_connecting())?;
+        Ok(channel)
+    }
+}
