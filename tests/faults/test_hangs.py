@@ -27,29 +27,36 @@ def _shows(text, phrases):
     assert "hunter2" not in text
 
 
-@pytest.mark.parametrize("hosts", [1, 2])
-@pytest.mark.parametrize("program", hangs.SHOWN)
-def test_the_line_at_fault_is_shown(launch, traces, program, hosts):
+def _start(launch, hosts):
     ranks = launch(2, backend="rsccl" if hosts == 1 else None)
     if hosts == 2:
         wire(ranks)
         ranks.run(_init_across_hosts)
     ranks.run(new_group, "other", [0, 1])
-    ranks.run(set_timeout, 4)
-    ranks.start(caught, program)
-    phrases = hangs.SHOWN[program]
+    ranks.run(set_timeout, 6)
+    return ranks
 
-    eventually(lambda: "rsccl status" in ranks.output(0))
-    # Through the rank that is stuck, whose GIL may be held.
-    text = status(ranks.pids[1]).stdout
-    _shows(text, [f"pid {ranks.pids[1]} on ", *phrases])
-    _shows(text, ["rank 0: waiting for rank 1", f"main thread: {line('waits')}"])
-    _shows(ranks.output(0), ["of its 4.0s on rank 0", "Python stack of rank 1:", *phrases])
-    eventually(lambda: len(list(traces.glob("*.json"))) == 2)
 
-    [outcome] = ranks.results(on=[0])
-    expect([outcome], "timed out on rank 0")
-    _shows(outcome.message, ["Python stack of rank 1:", *phrases])
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_the_line_at_fault_is_shown(launch, hosts):
+    """The jobs hang side by side, so that their timeouts pass together."""
+    jobs = {program: _start(launch, hosts) for program in hangs.SHOWN}
+    for program, ranks in jobs.items():
+        ranks.start(caught, program)
+    time.sleep(0.5)
+
+    for program, ranks in jobs.items():
+        # Through the rank that is stuck, whose GIL may be held.
+        text = status(ranks.pids[1]).stdout
+        _shows(text, [f"pid {ranks.pids[1]} on ", *hangs.SHOWN[program]])
+        _shows(text, ["rank 0: waiting for rank 1", f"main thread: {line('waits')}"])
+
+    for program, ranks in jobs.items():
+        stack = ["Python stack of rank 1:", *hangs.SHOWN[program]]
+        [outcome] = ranks.results(on=[0])
+        expect([outcome], "timed out on rank 0")
+        _shows(outcome.message, stack)
+        _shows(ranks.output(0), ["of its 6.0s on rank 0", *stack, "`rsccl status`"])
 
 
 def test_a_stall_writes_every_ranks_trace_before_any_failure(launch, traces):

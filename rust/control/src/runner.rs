@@ -33,7 +33,7 @@ pub struct Runner {
     /// The neighbours whose health this machine's kernel can tell.
     visible: Vec<Rank>,
     pub started: Instant,
-    /// The last call at the last stall, since one stall is explained many times.
+    /// The last call at the last stall, since ranks warn of one stall at different times.
     stalled_at: Option<Option<NumberedCall>>,
     /// Those who wait for the survey that is under way.
     pub askers: Vec<mpsc::Sender<Arc<JobStatus>>>,
@@ -99,8 +99,8 @@ impl Runner {
                 Action::Deliver(from, blob) => record.inbox.put(from, blob),
                 Action::Compared(id) => record.verdicts.pass(id),
                 Action::Warn(text) => notices.push(Notice::Warning(text)),
-                Action::Explain(text) => {
-                    *record.finding.lock() = Some((text, Instant::now()));
+                Action::Explain(text) => *record.finding.lock() = Some((text, Instant::now())),
+                Action::WriteTrace => {
                     let last = record.journal.lock().activity(clock::now()).last.map(|it| it.call);
                     if stalled_at.replace(last) != Some(last) {
                         notices.push(Notice::Stall);

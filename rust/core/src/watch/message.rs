@@ -58,6 +58,8 @@ pub enum Message {
     Silent(Round, Vec<(Rank, Silence, Option<NumberedCall>)>),
     /// The end of an inquiry that did not fail the group.
     Finding(Round, Option<String>),
+    /// Some rank has warned of a stall.
+    Stalled,
 
     /// Somebody wants to know what every rank is doing.
     Survey(SurveyId),
@@ -157,6 +159,8 @@ pub enum Action {
     Warn(String),
     /// Why the group is waiting, for other groups that wait on this one.
     Explain(String),
+    /// Some rank has warned of a stall, so this rank's record of calls is wanted.
+    WriteTrace,
     Fail(Error),
     /// The end of a survey that began here.
     Status(Box<JobStatus>),

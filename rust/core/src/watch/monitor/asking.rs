@@ -119,6 +119,15 @@ impl HealthMonitor {
         self.finding.as_ref().filter(|(_, found)| time < *found + FINDING_LASTS)
     }
 
+    /// Thousands of ranks warn at about the same time, and one flood serves them all.
+    pub(super) fn spread_stall(&mut self, local: &dyn Environment) {
+        if self.heard_of_stall.is_none_or(|heard| local.time() >= heard + FINDING_LASTS) {
+            self.heard_of_stall = Some(local.time());
+            self.overlay.flood(&Message::Stalled);
+            self.overlay.actions.push(Action::WriteTrace);
+        }
+    }
+
     pub(super) fn warn(&mut self, activity: &Activity, local: &dyn Environment) {
         let waits = &activity.waiting;
         self.warned_of.take_if(|call| waits.iter().all(|wait| wait.call != *call));
@@ -135,6 +144,7 @@ impl HealthMonitor {
                 let warning = Action::Warn(format!("{text}\n  `rsccl status` shows every rank."));
                 self.overlay.actions.push(warning);
                 self.warned_of = Some(wait.call);
+                self.spread_stall(local);
             }
             None if self.inquiry.is_none() => self.ask(Question::Slow(wait), false, local),
             None => {}

@@ -54,6 +54,7 @@ pub struct HealthMonitor {
     own_failure: Option<Question>,
     finding: Option<(String, Duration)>,
     warned_of: Option<NumberedCall>,
+    heard_of_stall: Option<Duration>,
     unreviewed_ticks: usize,
     /// As the other ranks are told.
     failure: Option<Error>,
@@ -83,6 +84,7 @@ impl HealthMonitor {
             own_failure: None,
             finding: None,
             warned_of: None,
+            heard_of_stall: None,
             unreviewed_ticks: 0,
             failure: None,
             naming,
@@ -143,6 +145,7 @@ impl HealthMonitor {
                     self.conclude_if_complete(local);
                 }
             }
+            Message::Stalled => self.spread_stall(local),
             Message::Finding(round, finding) => self.publish(round, finding, local),
             _ => {}
         }

@@ -277,7 +277,7 @@ impl World {
                 Action::Compared(_) => *compared += 1,
                 Action::Warn(text) => warnings.push(text),
                 Action::Status(found) => *status = Some(*found),
-                Action::Close(_) | Action::Explain(_) => {}
+                Action::Close(_) | Action::Explain(_) | Action::WriteTrace => {}
             }
         }
     }
