@@ -1,37 +1,13 @@
 //! A thread's wait until its GPU calls have been compared with those of the other ranks.
 
 use crate::member::Member;
-use parking_lot::{Condvar, Mutex};
 use rsccl_core::watch::Scope;
 use rsccl_core::{DeviceKind, Error, ErrorKind, Interrupt, Result, Signature, Supervisor, Symptom};
 use rsccl_net::clock;
-use std::collections::HashSet;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 /// How often the interrupt is asked.
 const POLL: Duration = Duration::from_millis(20);
-
-/// The comparisons that have found no difference, until their waiters have seen that.
-#[derive(Default)]
-pub struct Verdicts {
-    next: AtomicU64,
-    passed: Mutex<HashSet<u64>>,
-    changed: Condvar,
-}
-
-impl Verdicts {
-    pub fn pass(&self, id: u64) {
-        self.passed.lock().insert(id);
-        self.changed.notify_all();
-    }
-
-    fn take(&self, id: u64, limit: Duration) -> bool {
-        let mut passed = self.passed.lock();
-        self.changed.wait_while_for(&mut passed, |it| !it.contains(&id), limit);
-        passed.remove(&id)
-    }
-}
 
 impl Member {
     /// How many GPU collectives this rank has begun.
@@ -52,7 +28,7 @@ impl Member {
         interrupt: Interrupt,
     ) -> Result<()> {
         let (verdicts, journal) = (&self.record.verdicts, &self.record.journal);
-        let (id, began) = (verdicts.next.fetch_add(1, Relaxed), clock::now());
+        let (id, began) = (verdicts.next_id(), clock::now());
         if let Err(error) = self.drive(|monitor, local| monitor.compare(id, scope, local)) {
             // Nobody is left to compare with. A later fault of another kind spoils no result.
             return if error.kind == ErrorKind::Mismatch { Err(error) } else { Ok(()) };

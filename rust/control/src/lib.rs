@@ -22,6 +22,7 @@ mod reserve;
 mod runner;
 mod status_socket;
 mod trace;
+mod verdicts;
 
 pub use hints::{BackendOf, GroupHints, describe_group, hint_next_group};
 pub use join::{Joining, join};

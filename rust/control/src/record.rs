@@ -2,8 +2,8 @@
 //! process.
 
 use crate::clock;
-use crate::comparison::Verdicts;
 use crate::inbox::Inbox;
+use crate::verdicts::Verdicts;
 use parking_lot::Mutex;
 use rsccl_core::watch::{
     Elsewhere, FINDING_LASTS, Journal, Naming, STUCK_AFTER, SharedJournal, Timestamp,
