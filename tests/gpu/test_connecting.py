@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 import rsccl
 from harness.checks import same
-from harness.rank import take_first_gpu
+from harness.rank import Rank, move_to_store, take_first_gpu
+from rsccl import _launcher
 
 pytestmark = pytest.mark.gpu
 
@@ -33,24 +34,7 @@ def test_a_first_receive_is_on_its_stream_when_it_returns(ranks, shared_gpu):
     shared_gpu(2).run(_first_receive)
 
 
-class Perishable(dist.Store):
-    """The job's store, until its server is said to have ended."""
-
-    def __init__(self, store):
-        super().__init__()
-        self.store = store
-
-    def __getattribute__(self, name):
-        if name not in ("set", "get", "add", "wait"):
-            return super().__getattribute__(name)
-        return lambda *args: getattr(self.store, name)(*args)
-
-
-def _outlive_the_store(me):
-    store = Perishable(next(dist.rendezvous("env://"))[0])
-    me.init(store=store, rank=me.rank, world_size=me.size)
-    dist.barrier()
-    store.store = None
+def _first_cuda_calls(me):
     comm, tensor = rsccl.Communicator.of(), me.tensor([1.0])
     dist.all_reduce(tensor)
     comm.all_reduce(comm.empty(1).copy_(tensor), out=tensor, algo="two_shot")
@@ -59,7 +43,11 @@ def _outlive_the_store(me):
 
 
 def test_nothing_after_joining_needs_the_store(launch):
-    launch(2, "cuda", None).run(_outlive_the_store)
+    ranks, server = launch(2, "cuda", None), _launcher.serve_store()
+    ranks.run(move_to_store, server.port)
+    ranks.run(Rank.init)
+    del server
+    ranks.run(_first_cuda_calls)
 
 
 def _exchange(me, peers, group, as_batch=True):

@@ -31,27 +31,30 @@ impl NcclLink {
     }
 }
 
-/// The ranks that each serve a share of NCCL's meeting, spread evenly. The first is rank 0.
-fn roots(size: usize) -> Result<Vec<Rank>> {
+/// The ranks that, beside rank 0, each serve a share of NCCL's meeting. They are spread evenly.
+fn other_roots(size: usize) -> Result<Vec<Rank>> {
     const NAME: &str = "TORCH_NCCL_RANKS_PER_ROOT";
     let ranks_per_root = std::env::var(NAME).map_or(Ok(RANKS_PER_ROOT), |value| {
         let refuse = |_| Error::invalid(format_args!("{NAME}={value} is not a positive number"));
         value.trim().parse().map(NonZeroUsize::get).map_err(refuse)
     })?;
     let count = size.div_ceil(ranks_per_root).min(MOST_ROOTS);
-    Ok((0..count).map(|index| index * size / count).collect())
+    Ok((1..count).map(|index| index * size / count).collect())
 }
 
-/// Rank 0 chooses the roots, collects their ids and passes them on.
+/// Rank 0 chooses the roots. If there are others, it collects their ids and passes them on.
 fn share_ids(bootstrap: &Bootstrap) -> Result<Vec<UniqueId>> {
     let Member { device, rank, size, .. } = bootstrap.member;
-    let roots = bootstrap.broadcast("roots", || roots(size))?;
     let new_id = || Ok(device.nccl.unique_id()?.0.to_vec());
-    if rank != 0 && roots.contains(&rank) {
+    let (first, others) = bootstrap.broadcast("roots", || Ok((new_id()?, other_roots(size)?)))?;
+    if others.contains(&rank) {
         bootstrap.send(Some(0), "id", &new_id()?)?;
     }
-    let of = |&root: &Rank| if root == 0 { new_id() } else { bootstrap.receive(root, "id") };
-    let ids: Vec<Vec<u8>> = bootstrap.broadcast("ids", || roots.iter().map(of).collect())?;
+    let mut ids = vec![first];
+    if !others.is_empty() {
+        let collect = || others.iter().map(|root| bootstrap.receive(*root, "id")).collect();
+        ids.extend(bootstrap.broadcast::<Vec<Vec<u8>>>("ids", collect)?);
+    }
     let malformed = |_| Error::system("reading NCCL's id", "it has the wrong length");
     ids.into_iter().map(|id| id.try_into().map(UniqueId).map_err(malformed)).collect()
 }

@@ -6,6 +6,7 @@
 //! the shared one, and the one that is behind catches up there first.
 
 use rsccl_core::Kind;
+use serde::{Deserialize, Serialize};
 
 /// Sends, then receives.
 pub type Counts = [u64; 2];
@@ -13,10 +14,17 @@ pub type Counts = [u64; 2];
 /// What a rank reports once a graph holds a transfer, since replays cannot be counted.
 const FOR_EVER: Counts = [u64::MAX; 2];
 
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Proposal {
+    /// The batch that makes it sends to the peer and receives from it. Two such connect the pair.
+    BothWays,
+    OneWay,
+}
+
 #[derive(Default)]
 pub struct PairState {
-    pub has_proposed: bool,
-    pub peer_has_proposed: bool,
+    pub proposal: Option<Proposal>,
+    pub peer_proposal: Option<Proposal>,
     on_shared: Counts,
     is_in_a_graph: bool,
     /// What each end had put on the shared communicator when it learnt of the move.
@@ -41,7 +49,7 @@ impl PairState {
     pub fn is_settled(&self) -> bool {
         match self.reported {
             Some(_) => self.peer_reported.is_some(),
-            None => self.has_proposed && self.peer_has_proposed,
+            None => self.proposal.is_some() && self.peer_proposal.is_some(),
         }
     }
 
@@ -63,7 +71,9 @@ impl PairState {
         {
             return Route::Own;
         }
-        let route = if self.on_shared == [0; 2] { Route::FirstShared } else { Route::Shared };
+        let connects = [self.proposal, self.peer_proposal] == [Some(Proposal::BothWays); 2];
+        let route =
+            if self.on_shared == [0; 2] && !connects { Route::FirstShared } else { Route::Shared };
         self.on_shared[way] += 1;
         self.is_in_a_graph |= is_captured;
         route
@@ -77,7 +87,8 @@ mod tests {
     use Route::*;
 
     fn sharing() -> PairState {
-        PairState { has_proposed: true, peer_has_proposed: true, ..PairState::default() }
+        let (proposal, peer_proposal) = (Some(Proposal::BothWays), Some(Proposal::OneWay));
+        PairState { proposal, peer_proposal, ..PairState::default() }
     }
 
     fn move_both(a: &mut PairState, b: &mut PairState) {

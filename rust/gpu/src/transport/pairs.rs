@@ -7,12 +7,12 @@
 //! made in the background, whatever the peer's program is doing.
 
 use super::channels::Channels;
-use super::pair_state::{Counts, PairState, Route};
+use super::pair_state::{Counts, PairState, Proposal, Route};
 use super::submission::Submission;
 use crate::channel::Origin;
 use crate::device::poll_until;
 use parking_lot::Mutex;
-use rsccl_core::{Error, Op, Rank, Result};
+use rsccl_core::{Error, Kind, Op, Rank, Result};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ const GRACE: Duration = Duration::from_millis(if cfg!(test) { 1000 } else { 5000
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Notice {
     /// To a peer: let us share the group's communicator.
-    Propose,
+    Propose(Proposal),
     /// To a peer: let us have our own.
     Move(Counts),
     /// To rank 0: a batch needs the group's communicator, and there is none.
@@ -90,9 +90,9 @@ impl Pairs {
         if shares && !all(PairState::is_settled) {
             for peer in others() {
                 self.tell(peer, |pair| {
-                    let is_new =
-                        !pair.is_moving() && !std::mem::replace(&mut pair.has_proposed, true);
-                    is_new.then_some(Notice::Propose)
+                    let is_new = !pair.is_moving() && pair.proposal.is_none();
+                    is_new
+                        .then(|| Notice::Propose(*pair.proposal.insert(proposal(transfers, peer))))
                 })?;
             }
             self.wait_a_while(call, || all(PairState::is_settled))?;
@@ -168,8 +168,8 @@ impl Pairs {
     fn hear(self: Arc<Self>, from: Rank, notice: Notice) {
         let mut state = self.state.lock();
         let has_work = match notice {
-            Notice::Propose => {
-                state.pairs.entry(from).or_default().peer_has_proposed = true;
+            Notice::Propose(proposal) => {
+                state.pairs.entry(from).or_default().peer_proposal = Some(proposal);
                 false
             }
             Notice::Move(_) | Notice::RollCall => true,
@@ -203,7 +203,7 @@ impl Pairs {
             None => Ok(()),
         };
         match notice {
-            Notice::Propose => Ok(()),
+            Notice::Propose(_) => Ok(()),
             Notice::Move(counts) => {
                 self.tell(from, |pair| {
                     pair.peer_reported = Some(counts);
@@ -221,4 +221,12 @@ impl Pairs {
             Notice::AllPresent => connect(None),
         }
     }
+}
+
+fn proposal(transfers: &[&Op], peer: Rank) -> Proposal {
+    // An empty transfer connects nothing.
+    let first = |kind| transfers.iter().find(|op| op.kind == kind && op.peer == Some(peer));
+    let sends = first(Kind::Send).is_some_and(|op| op.input.count() > 0);
+    let receives = first(Kind::Recv).is_some_and(|op| op.output.count() > 0);
+    if sends && receives { Proposal::BothWays } else { Proposal::OneWay }
 }
