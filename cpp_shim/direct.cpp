@@ -32,6 +32,12 @@ uint8_t algorithmCode(const std::string& name) {
   return engine([&] { return ffi::algorithm_code(name); });
 }
 
+// The others have no memory of their own; only the dispatcher can unwrap them.
+void requirePlain(const at::Tensor& tensor) {
+  TORCH_CHECK_VALUE(!tensor.key_set().has(c10::DispatchKey::Python) && !tensor._is_zerotensor(),
+                    "rsccl: a Communicator takes plain tensors; unwrap this one first");
+}
+
 Side sideOf(const GivenSide& given) {
   Side side;
   if (const auto* tensor = std::get_if<at::Tensor>(&given)) {
@@ -41,11 +47,7 @@ Side sideOf(const GivenSide& given) {
   } else if (const auto* split = std::get_if<SplitTensor>(&given)) {
     side = Side(split->first, split->second);
   }
-  for (const auto& tensor : side.tensors) {
-    // These have no memory of their own; only the dispatcher can unwrap them.
-    TORCH_CHECK_VALUE(!tensor.key_set().has(c10::DispatchKey::Python) && !tensor._is_zerotensor(),
-                      "rsccl: a Communicator takes plain tensors; unwrap this one first");
-  }
+  std::ranges::for_each(side.tensors, requirePlain);
   return side;
 }
 
@@ -73,6 +75,51 @@ Backend::WorkPtr runDirectly(Backend& self, uint8_t operationCode, const GivenSi
   return self.run(operation, {.type = type, .isAsync = isAsync, .wantsWork = wantsWork});
 }
 
+// Any other tensor is staged, so that no receive writes its memory while a send reads it.
+bool isUsedInPlace(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.is_contiguous();
+}
+
+// A send reads what its tensor held before the batch, even if one of the receives replaces that.
+void copyOverwrittenInputs(Backend::List& inputs, const Backend::List& outputs) {
+  const auto bytesOf = [](const at::Tensor& tensor) {
+    const auto start = reinterpret_cast<size_t>(tensor.const_data_ptr());
+    return std::pair(start, start + tensor.nbytes());
+  };
+  std::vector<std::pair<size_t, size_t>> written;
+  for (const auto& output : outputs) {
+    if (isUsedInPlace(output)) {
+      written.push_back(bytesOf(output));
+    }
+  }
+  for (auto& input : inputs) {
+    const auto overlaps = [&](const auto& range) {
+      return bytesOf(input).first < range.second && range.first < bytesOf(input).second;
+    };
+    if (isUsedInPlace(input) && std::ranges::any_of(written, overlaps)) {
+      input = input.detach().clone();
+    }
+  }
+}
+
+Backend::WorkPtr sendAndReceive(Backend& self, Backend::List inputs, const Backend::List& outputs,
+                                const std::vector<int64_t>& targets,
+                                const std::vector<int64_t>& sources, int tag, bool isAsync,
+                                bool wantsWork) {
+  std::ranges::for_each(inputs, requirePlain);
+  std::ranges::for_each(outputs, requirePlain);
+  copyOverwrittenInputs(inputs, outputs);
+  std::vector<Operation> operations;
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    operations.push_back({ffi::Kind::Send, inputs[index], {}, nullptr, targets.at(index), tag});
+  }
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    operations.push_back({ffi::Kind::Recv, {}, outputs[index], nullptr, sources.at(index), tag});
+  }
+  return self.run(operations,
+                  {.type = c10d::OpType::COALESCED, .isAsync = isAsync, .wantsWork = wantsWork});
+}
+
 // The step of error feedback: `input` is left holding what this rank's rounding lost.
 Backend::WorkPtr allReduceKeepingLoss(Backend& self, const at::Tensor& input,
                                       const at::Tensor& output, uint8_t algorithm) {
@@ -97,6 +144,7 @@ void addDirectCalls(py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backen
   backend.def_static("_operation_codes", operationCodes)
       .def_static("_algorithm_code", algorithmCode)
       .def("_run", runDirectly, WithoutGil())
+      .def("_send_recv", sendAndReceive, WithoutGil())
       .def("_all_reduce_keeping_loss", allReduceKeepingLoss, WithoutGil())
       .def("_stream", collectiveStream, WithoutGil())
       .def("_gpu", [](Backend& self) { return self.group().gpu(); });

@@ -66,12 +66,19 @@ def finished_work() -> dist.Work:
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore
 
 
+class Peers(NamedTuple):
+    """For a batch, where each of its inputs goes and where each of its outputs comes from."""
+
+    targets: list[int]
+    sources: list[int]
+
+
 class Request(NamedTuple):
     """An operation, less its tensors."""
 
     name: str
     op: Any
-    peer: int | None
+    peer: int | Peers | None
     tag: int
     algo: str
 
@@ -87,6 +94,8 @@ class Request(NamedTuple):
         """If `aside`, CUDA tensors leave the current stream: for `stream`, else the engine's."""
 
         def submit(*, is_async: bool, wants_work: bool = False) -> dist.Work | None:
+            if isinstance(self.peer, Peers):
+                return backend._send_recv(read, written, *self.peer, self.tag, is_async, wants_work)
             kind, algo = OPERATION_CODES[self.name], algorithm_code(self.algo)
             return backend._run(
                 kind, read, written, self.op, self.peer, self.tag, algo, is_async, wants_work

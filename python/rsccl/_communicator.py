@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn, TypeAlias, cast
 
@@ -203,7 +203,7 @@ class Communicator:
     def stream(self) -> torch.cuda.Stream:
         """The communication stream. Set it to a torch or CuPy stream, or to None for rsccl's own.
 
-        Sends and receives have a stream for each peer instead, so that none holds up another.
+        Sends and receives run on rsccl's own streams, whatever this is set to.
         """
         device = self._device()
         return self._stream or _arrays.as_stream(self._backend._stream(device), device)
@@ -422,6 +422,29 @@ class Communicator:
     ) -> dist.Work | None:
         return self._run("recv", None, tensor, async_op, use_comm_stream, peer=src, tag=tag)
 
+    def send_recv(
+        self,
+        sends: Iterable[tuple[Array, int]] = (),
+        recvs: Iterable[tuple[Array, int]] = (),
+        *,
+        tag: int = 0,
+        async_op: bool = False,
+        use_comm_stream: bool | None = None,
+    ) -> dist.Work | None:
+        """Sends each ``(tensor, dst)`` and receives each ``(tensor, src)``, all at the same time.
+
+        Those with one peer match in the order given. A tensor may be both sent and received into.
+        """
+        (inputs, targets), (outputs, sources) = _unzip(sends), _unzip(recvs)
+        peers = _calls.Peers(targets, sources)
+        if use_comm_stream is None and _PLAIN.issuperset(map(type, inputs + outputs)):
+            work = self._backend._send_recv(inputs, outputs, *peers, tag, async_op, False)
+        else:
+            aside = async_op if use_comm_stream is None else use_comm_stream
+            request = _calls.Request("send_recv", SUM, peers, tag, "auto")
+            work = request.run(self._backend, inputs, outputs, async_op, aside, None)
+        return work if async_op else None
+
     def transfer(
         self,
         tensor: Array,
@@ -438,6 +461,17 @@ class Communicator:
             return _calls.finished_work() if async_op else None
         move, peer = (self.send, dst) if self.rank == src else (self.recv, src)
         return move(tensor, peer, async_op=async_op, use_comm_stream=use_comm_stream)
+
+
+def _unzip(transfers: Iterable[tuple[Array, int]]) -> tuple[list[Array], list[int]]:
+    arrays, ranks = [], []
+    for transfer in transfers:
+        # A bare tensor of two elements would unpack too.
+        if not isinstance(transfer, tuple | list) or len(transfer) != 2:
+            raise TypeError(f"rsccl: send_recv takes (tensor, rank) pairs, not {type(transfer)}")
+        arrays.append(transfer[0])
+        ranks.append(transfer[1])
+    return arrays, ranks
 
 
 def _check_rank(rank: int, size: int) -> None:
