@@ -18,6 +18,13 @@ Backend::Backend(std::string name, rust::Box<ffi::Group> group, const rsccl::Opt
   options_->group_name = std::string(membership.name);
   options_->global_ranks_in_group.assign(membership.global_ranks.begin(),
                                          membership.global_ranks.end());
+  setRendezvousInGroup(*this, options.rendezvousInGroup);
+  if (name_ != "gloo") {
+    enableNanCheck(c10d::getCvarBool({"TORCH_NCCL_NAN_CHECK"}, false));
+    if (c10d::getCvarBool({"TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING"}, false)) {
+      enableCollectivesTiming();
+    }
+  }
 }
 
 // Closing waits for pending work, and for callbacks that may need the GIL.
@@ -69,7 +76,7 @@ Backend::Ptr Backend::split(const c10::intrusive_ptr<c10d::Store>& store,
   child = join(name_, store, std::move(membership), *options);
   if (splitsGpu) {
     engine([&] { group_->split_gpu(*child->group_, device->index()); });
-    child->eagerConnectSingleDevice(*device);
+    child->connect(*device);
   }
   lastChild_ = child;
   return child;
@@ -91,10 +98,15 @@ Backend::Ptr Backend::shrink(const std::vector<int64_t>& excluded, int flags,
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
-  if (device.is_cuda()) {
-    engine([&] { group_->prepare_gpu(currentStream(device).device_index()); });
-    publishComm(currentStream(device).device_index());
+  if (device.is_cuda() && !options_->lazyInit) {
+    connect(device);
   }
+}
+
+void Backend::connect(at::Device device) {
+  const auto index = currentStream(device).device_index();
+  engine([&] { group_->prepare_gpu(index); });
+  publishComm(index);
 }
 
 void Backend::setTimeout(Milliseconds timeout) {

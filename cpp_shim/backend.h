@@ -82,6 +82,7 @@ class Backend final : public c10d::Backend {
   uint64_t getSequenceNumberForGroup() override { return group_->sequence_number(); }
   void enableCollectivesTiming() override;
   bool collectivesTimingEnabled() const RSCCL_NEWER_OVERRIDE { return isTimed_; }
+  void enableNanCheck(bool isOn) { checksNan_ = isOn; }
   bool supportsAbortHooks() const RSCCL_NEWER_OVERRIDE { return true; }
   void registerAbortHook(int64_t id, std::function<void()> hook) RSCCL_NEWER_OVERRIDE;
   void unregisterAbortHook(int64_t id) RSCCL_NEWER_OVERRIDE { group_->remove_abort_hook(id); }
@@ -105,6 +106,8 @@ class Backend final : public c10d::Backend {
   WorkPtr run(c10::ArrayRef<Operation> operations, const Manner& manner);
 
  private:
+  void connect(at::Device device);
+  std::optional<at::Device> deviceToConnect(const c10d::BarrierOptions&);
   WorkPtr runNow(c10::ArrayRef<Operation> operations, const Manner& manner);
   void add(Batch& batch, c10::ArrayRef<Operation> operations) const;
   WorkPtr submit(Batch& batch, const Manner& manner);
@@ -120,6 +123,7 @@ class Backend final : public c10d::Backend {
   const c10::intrusive_ptr<rsccl::Options> options_;
   const std::shared_ptr<FlightLog> flightLog_ = flightLogFor(*group_);
   std::atomic<bool> isTimed_ = false;
+  std::atomic<bool> checksNan_ = false;
   // A bit for each device.
   std::atomic<uint64_t> published_ = 0;
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <atomic>
 
+#include "copies.h"
 #include "errors.h"
 
 #define RSCCL_REQUIRE(condition, ...) \
@@ -28,18 +29,6 @@ uint8_t dtypeCode(at::ScalarType dtype) {
 
 rust::Slice<const int64_t> slice(at::IntArrayRef numbers) {
   return {numbers.data(), numbers.size()};
-}
-
-// Copies below autograd, as the engine writes: no version is bumped, and inference tensors serve.
-void copyValues(const at::Tensor& to, const at::Tensor& from) {
-  at::AutoDispatchBelowADInplaceOrView guard;
-  // Torch has no copy kernel for some of the dtypes that it can hold.
-  if (!to.is_complex() && !to.is_neg() && !from.is_neg() && to.itemsize() <= 2) {
-    const auto bits = to.itemsize() == 1 ? at::kByte : at::kShort;
-    to.view(bits).copy_(from.view(bits));
-  } else {
-    to.copy_(from);
-  }
 }
 
 }  // namespace
@@ -135,6 +124,9 @@ size_t Batch::addressOf(const Operation& operation, const at::Tensor& tensor, Us
                   " overlaps itself; clone() it first");
     holdings.standIns.emplace_back(tensor.tensor_data(), standIn);
     holdings.resultMemory.push_back(tensor.storage());
+    if (tensor.is_cuda()) {
+      loadCopyKernels(tensor, standIn);
+    }
   }
   if (use != Use::Write) {
     copyValues(standIn, tensor);

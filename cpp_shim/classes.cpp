@@ -7,6 +7,7 @@
 #include "callers.h"
 #include "direct.h"
 #include "errors.h"
+#include "segments.h"
 
 namespace rsccl {
 namespace {
@@ -43,6 +44,8 @@ void addOptions(py::module_& module) {
       .def_readonly("high_priority_stream", &Options::highPriorityStream)
       .def_readonly("shared_memory_bytes", &Options::sharedMemoryBytes)
       .def_readonly("nccl_config", &Options::ncclConfig)
+      .def_readwrite("_lazy_init", &Options::lazyInit)
+      .def_readwrite("_rendezvous_in_group", &Options::rendezvousInGroup)
       .def("__copy__", copy)
       .def("__deepcopy__", copy);
 }
@@ -112,12 +115,14 @@ void addBackend(py::module_& module) {
   Class<Backend, c10d::Backend> backend(module, "Backend");
   addDirectCalls(backend);
   module.def("wanting_work", wantingWork);
+  module.def("segments_by_age", segmentsByAge, WithoutGil());
   backend.def_static("_join", join, WithoutGil())
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def_property("bound_device_id", &Backend::getBoundDeviceId, &Backend::setBoundDeviceId)
       .def("get_error", &Backend::getError)
       .def("_set_default_timeout", &Backend::setTimeout, "timeout"_a)
       .def("_add_ephemeral_timeout", &Backend::addEphemeralTimeout, "timeout"_a)
+      .def("_set_enable_nan_check", &Backend::enableNanCheck, "enable_nan_check"_a)
       .def("_comm_ptr", commPtr, WithoutGil())
       .def("_allocate_peer_memory", allocatePeerMemory, WithoutGil())
       .def("_hardware", hardware, WithoutGil())

@@ -56,4 +56,10 @@ std::vector<void*> findHiddenFunctions(const void* anchor,
   return file && isLoadedFile && hasAll ? found : std::vector<void*>();
 }
 
+std::vector<void*> findHiddenFunctions(const char* library, const char* anchor,
+                                       std::span<const std::string_view> names) {
+  void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+  return findHiddenFunctions(handle == nullptr ? nullptr : dlsym(handle, anchor), names);
+}
+
 }  // namespace rsccl

@@ -11,4 +11,8 @@ namespace rsccl {
 // Empty unless all are there: the library may be stripped, or its file may have been replaced.
 std::vector<void*> findHiddenFunctions(const void* anchor, std::span<const std::string_view> names);
 
+// The same in the loaded `library`, which exports a function with the mangled name `anchor`.
+std::vector<void*> findHiddenFunctions(const char* library, const char* anchor,
+                                       std::span<const std::string_view> names);
+
 }  // namespace rsccl

@@ -1,4 +1,6 @@
 // Each of torch's operations as descriptors.
+#include <ATen/Context.h>
+
 #include "backend.h"
 
 namespace rsccl {
@@ -155,8 +157,33 @@ Backend::WorkPtr Backend::recvAnysource(List& tensors, int tag) {
              {OpType::RECVANYSOURCE, true});
 }
 
+// Programs written for nccl make a barrier on a named GPU to have the group connect there.
+std::optional<at::Device> Backend::deviceToConnect(const c10d::BarrierOptions& opts) {
+  auto device = options_->lazyInit ? getBoundDeviceId() : std::nullopt;
+  // Without a GPU, torch passes on the numbers all the same.
+  if (!opts.device_ids.empty() && name_ != "gloo" && at::hasCUDA()) {
+    device = at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(opts.device_ids[0]));
+  }
+  if (!device || !device->is_cuda()) {
+    return std::nullopt;
+  }
+  // A group that uses another GPU stays there.
+  const int used = group_->gpu();
+  return used < 0 || used == device->index() ? device : std::nullopt;
+}
+
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
-  return runNow(Operation{Kind::Barrier}, {OpType::BARRIER, opts.asyncOp, opts.timeout});
+  const auto device = deviceToConnect(opts);
+  if (device && group_->gpu() < 0) {
+    // The engine's barrier waits only for a GPU that the group has used.
+    currentStream(*device).synchronize();
+  }
+  // Meeting comes first, because it names the ranks that are missing.
+  auto work = runNow(Operation{Kind::Barrier}, {OpType::BARRIER, opts.asyncOp, opts.timeout});
+  if (device) {
+    connect(*device);
+  }
+  return work;
 }
 
 // Every barrier names all the ranks that did not come.

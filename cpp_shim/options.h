@@ -3,6 +3,7 @@
 
 #include <map>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Utils.hpp>
 #include <variant>
 
 #include "rsccl-bridge/src/ffi.rs.h"
@@ -20,11 +21,12 @@ struct Options final : c10d::Backend::Options {
   }
 
   ffi::Options forEngine() const {
-    ffi::Options options{algorithm.value_or(""),
-                         deterministic,
-                         highPriorityStream,
-                         sharedMemoryBytes.value_or(-1),
-                         {}};
+    ffi::Options options{
+        algorithm.value_or(""),
+        deterministic,
+        highPriorityStream || c10d::getCvarBool({"TORCH_NCCL_HIGH_PRIORITY"}, false),
+        sharedMemoryBytes.value_or(-1),
+        {}};
     for (const auto& [name, value] : ncclConfig) {
       options.nccl.push_back({name, std::visit([](auto& v) { return c10::str(v); }, value)});
     }
@@ -36,6 +38,9 @@ struct Options final : c10d::Backend::Options {
   bool highPriorityStream = false;
   std::optional<int64_t> sharedMemoryBytes;
   NcclConfig ncclConfig;
+  // Only the options of torch's nccl set these.
+  bool lazyInit = false;
+  bool rendezvousInGroup = false;
 };
 
 // A copy of `given`, which may be another backend's options, as ours. It takes the GIL.

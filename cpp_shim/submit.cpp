@@ -7,6 +7,7 @@
 #include "backend.h"
 #include "callers.h"
 #include "errors.h"
+#include "nan_check.h"
 
 namespace rsccl {
 
@@ -31,6 +32,9 @@ Backend::WorkPtr Backend::runNow(c10::ArrayRef<Operation> operations, const Mann
 void Backend::add(Batch& batch, c10::ArrayRef<Operation> operations) const {
   for (const auto& operation : operations) {
     batch.add(operation);
+    if (checksNan_.load(std::memory_order_relaxed)) [[unlikely]] {
+      assertNoNan(operation.input.tensors);
+    }
     if (flightLog_) [[unlikely]] {
       batch.logged.emplace_back(operation);
     }

@@ -14,6 +14,9 @@
 #if __has_include(<torch/csrc/distributed/c10d/NCCLCommRegistrationHook.hpp>)
 #include <torch/csrc/distributed/c10d/NCCLCommRegistrationHook.hpp>
 #define RSCCL_HAS_COMM_REGISTRY
+#elif TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 13
+// Before 2.13, symmetric memory asks no registry: it casts the backend to torch's own class.
+#define RSCCL_HAS_HIDDEN_COMM_REGISTRY
 #endif
 
 // From 2.15 on, torch attaches its flight recorder to a plugin's groups. 2.14 has the hook's
@@ -28,11 +31,23 @@ namespace rsccl {
 #ifdef RSCCL_HAS_COMM_REGISTRY
 constexpr bool kHasCommRegistry = true;
 constexpr auto registerComm = c10d::publishNCCLComm, unregisterComm = c10d::retireNCCLComm;
+#elif defined(RSCCL_HAS_HIDDEN_COMM_REGISTRY)
+constexpr bool kHasCommRegistry = true;
+void registerComm(const std::string& group, void* comm, c10::Device device);
+void unregisterComm(const std::string& group, void* comm, c10::Device device);
 #else
 constexpr bool kHasCommRegistry = false;
 inline void registerComm(const std::string&, void*, c10::Device) {}
 inline void unregisterComm(const std::string&, void*, c10::Device) {}
 #endif
+
+// Has symmetric memory trade its handles by a collective and not in the store, from 2.13 on.
+template <typename Backend>
+void setRendezvousInGroup(Backend& backend, bool inGroup) {
+  if constexpr (requires { backend.setUsePgForSymmMemRendezvous(inGroup); }) {
+    backend.setUsePgForSymmMemRendezvous(inGroup);
+  }
+}
 
 // What c10::cuda::getStreamFromExternal does, without the CUDA headers: the handle is the id.
 inline c10::Stream externalStream(c10::Device device, size_t handle) {

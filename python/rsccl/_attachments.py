@@ -28,8 +28,12 @@ def resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 
 def of(group: dist.ProcessGroup) -> dict[object, Any]:
     """What is kept with `group`, under keys of the caller's choice."""
+    return of_name(group.group_name)
+
+
+def of_name(name: str) -> dict[object, Any]:
     _watch_groups()
-    return _by_group.setdefault(group.group_name, {})
+    return _by_group.setdefault(name, {})
 
 
 def _release(name: str) -> None:

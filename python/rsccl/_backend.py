@@ -6,10 +6,9 @@ import multiprocessing.util
 import os
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from rsccl import _compat, _hints, _options, _replace
+from rsccl import _compat, _hints, _memory, _options, _replace
 from rsccl._extension import native
 
 
@@ -21,6 +20,7 @@ def create(group: Any, pg_options: object) -> native.Backend:
         store = store.underlying_store
     if isinstance(store, dist.TCPStore):
         native.hint_master(store.host)
+    _options.check_variables()
     options = _options.translate(pg_options)
     native.hint_next_group(*_hints.for_next_group(group.store))
     return native.Backend._join(_replace.served_name(), group, options)
@@ -36,25 +36,11 @@ def _prepare_process(pid: int) -> None:
         multiprocessing.util.Finalize(None, native.prepare_exit, exitpriority=-100)
 
 
-@functools.cache
-def _allocator() -> Any:
-    return torch._C._cuda_customAllocator(*native.allocator_functions())
-
-
-def _register_mem_pool(self: native.Backend, pool: Any, symm: bool = False) -> None:
-    """Lets NCCL use the memory that `pool` holds now without staging. All ranks call it."""
-    for segment in sorted(pool.snapshot(), key=lambda s: s.get("registration_counter", 0)):
-        self._register_memory(segment["device"], segment["address"], segment["total_size"], symm)
-
-
-def _deregister_mem_pool(self: native.Backend, pool: Any) -> None:
-    for segment in pool.snapshot():
-        self._deregister_memory(segment["address"])
-
-
 for _name, _member in {
-    "mem_allocator": property(lambda self: _allocator()),
-    "register_mem_pool": _register_mem_pool,
-    "deregister_mem_pool": _deregister_mem_pool,
+    "mem_allocator": property(lambda self: _memory.allocator()),
+    "register_mem_pool": _memory.register_mem_pool,
+    "deregister_mem_pool": _memory.deregister_mem_pool,
+    "supports_tensor_alloc": _memory.supports_tensor_alloc,
+    "allocate_tensor": _memory.allocate_tensor,
 }.items():
     setattr(native.Backend, _name, _member)

@@ -23,6 +23,12 @@ _REPLACEABLE = ("nccl", "gloo")
 
 # The name under which rsccl is making a group just now.
 _serving: contextvars.ContextVar[str | None] = contextvars.ContextVar("serving", default=None)
+# Whether rsccl stands in for gloo in that group, or leaves its CUDA tensors to another backend.
+_is_like_gloo = contextvars.ContextVar("is_like_gloo", default=False)
+
+
+def stands_in_for_nccl() -> bool:
+    return not _is_like_gloo.get()
 
 
 def served_name() -> str:
@@ -78,9 +84,11 @@ def _make_group(make_group: Callable[..., Any], call: inspect.BoundArguments) ->
         pairs = (f"{device}:{'rsccl' if device in ours else names[device]}" for device in names)
         call.arguments["backend"] = ",".join(pairs)
     token = _serving.set(ours.get("cuda") or ours.get("cpu"))
+    role = _is_like_gloo.set(ours.get("cuda", "gloo") == "gloo")
     try:
         group, store = make_group(*call.args, **call.kwargs)
     finally:
+        _is_like_gloo.reset(role)
         _serving.reset(token)
     if not isinstance(group, dist.ProcessGroup):
         return group, store

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from rsccl import _attachments
+from rsccl import _attachments, _options
 from rsccl._communicator import Communicator
 from rsccl._extension import native
 from rsccl._replace import is_ours
@@ -58,7 +58,7 @@ class Handle:
         if not hasattr(torch._C._distributed_c10d, "_register_external_nccl_comm"):
             raise NotImplementedError(
                 f"rsccl: torch {torch.__version__} has no registry for outside NCCL communicators; "
-                "torch 2.16 has one"
+                "it came with 2.13"
             )
         registry = importlib.import_module("torch.distributed._symmetric_memory._nccl")
         made: Registration = registry.register_external_nccl_comm(
@@ -97,6 +97,7 @@ def create(
     """A new communicator on the current device, once all `size` ranks have called this."""
     if not 0 <= rank < size:
         raise ValueError(f"rsccl: a communicator of {size} has no rank {rank}")
+    _options.check_variables()
     device = torch.cuda.current_device()
     comm = native.RawComm(id, (rank, size), device, timeout)
     made = Handle(lambda: comm.address, rank, size, device)
