@@ -14,7 +14,8 @@
 namespace rsccl {
 
 using Tensors = c10::SmallVector<at::Tensor, 2>;
-using Storages = c10::SmallVector<c10::Storage, 2>;
+// A list for the ranks of one host fits without an allocation.
+using Storages = c10::SmallVector<c10::Storage, 8>;
 
 // One tensor, a tensor for each rank, or one tensor that `splits` divides by rows.
 struct Side {

@@ -153,6 +153,17 @@ fn an_interrupt_may_make_calls_and_they_follow_the_whole_batch() {
 }
 
 #[test]
+fn a_panic_on_the_worker_fails_the_group() {
+    let group = Group::on(&[0, 0]);
+    let [first, second] = &group.members[..] else { unreachable!() };
+    first.submit([Op::barrier()]).on_finish(|_| panic!("on purpose"));
+    let next = first.submit([Op::barrier()]);
+    let _ = second.run(Op::barrier());
+    let error = next.sleep(TIMEOUT).unwrap().clone().unwrap_err();
+    assert_eq!(error.message, "a bug in rsccl: the thread rsccl-cpu panicked: on purpose");
+}
+
+#[test]
 fn closing_gives_pending_work_its_grace_and_no_more() {
     for hosts in PAIRS {
         Group::on(hosts).each(|me| {

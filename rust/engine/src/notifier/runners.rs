@@ -109,7 +109,7 @@ impl Notifier {
         interrupt: Interrupt,
     ) -> Result<()> {
         let Some((place, _)) = CURRENT.with_borrow(Clone::clone) else {
-            return self.wait_until(limit, interrupt, |_| gate.is_open()).map(drop);
+            return self.wait_until(limit, interrupt, |it| gate.is_open() || it.stopped).map(drop);
         };
         let mut state = self.state.lock();
         if !gate.is_open() {
