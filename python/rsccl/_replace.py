@@ -17,8 +17,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from rsccl import _hints
-
 _REPLACEABLE = ("nccl", "gloo")
 
 # The name under which rsccl is making a group just now.
@@ -52,6 +50,8 @@ def install() -> None:
 
     @functools.wraps(make_group)
     def new_process_group_helper(*args: Any, **kwargs: Any) -> Any:
+        from rsccl import _hints
+
         call = inspect.signature(make_group).bind(*args, **kwargs)
         with _hints.making(call.arguments, replaced_names()):
             return _make_group(make_group, call)
@@ -67,6 +67,8 @@ def install() -> None:
     # A bad setting is refused when a group is made.
     with contextlib.suppress(ValueError):
         for name in replaced_names():
+            from rsccl import _hints
+
             _hints.watch_direct_use(name)
 
 
