@@ -30,6 +30,8 @@ pub struct PairState {
     /// What each end had put on the shared communicator when it learnt of the move.
     reported: Option<Counts>,
     pub peer_reported: Option<Counts>,
+    /// Whether the peer has been asked to make its end of their own communicator.
+    pub has_asked_to_connect: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,11 +59,6 @@ impl PairState {
     pub fn start_move(&mut self) -> Option<Counts> {
         let counts = if self.is_in_a_graph { FOR_EVER } else { self.on_shared };
         (!self.is_moving()).then(|| *self.reported.insert(counts))
-    }
-
-    /// Whether any transfer will ever be on the pair's own communicator.
-    pub fn will_move(&self) -> bool {
-        self.reported != Some(FOR_EVER) && self.peer_reported != Some(FOR_EVER)
     }
 
     pub fn next(&mut self, kind: Kind, is_captured: bool) -> Route {
@@ -114,6 +111,6 @@ mod tests {
         a.next(Send, true);
         move_both(&mut b, &mut a);
         assert_eq!([Recv; 3].map(|it| b.next(it, false)), [FirstShared, Shared, Shared]);
-        assert_eq!((a.next(Recv, false), a.will_move(), b.will_move()), (Shared, false, false));
+        assert_eq!(a.next(Recv, false), Shared);
     }
 }

@@ -30,6 +30,8 @@ enum Notice {
     Propose(Proposal),
     /// To a peer: let us have our own.
     Move(Counts),
+    /// To a peer: a call of mine is waiting for it.
+    Connect,
     /// To rank 0: a batch needs the group's communicator, and there is none.
     Wanted,
     /// From rank 0: answer once you know your GPU.
@@ -115,6 +117,14 @@ impl Pairs {
             routes.extend(transfers.iter().filter(|_| is_settled).map(route));
             is_settled
         })?;
+        for (op, _) in transfers.iter().zip(&routes).filter(|(_, route)| **route == Route::Own) {
+            if let Some(peer) = op.peer.filter(|peer| *peer != rank) {
+                self.tell(peer, |pair| {
+                    (!std::mem::replace(&mut pair.has_asked_to_connect, true))
+                        .then_some(Notice::Connect)
+                })?;
+            }
+        }
         Ok(routes)
     }
 
@@ -173,6 +183,7 @@ impl Pairs {
                 false
             }
             Notice::Move(_) | Notice::RollCall => true,
+            Notice::Connect => self.serves_in_background,
             Notice::Wanted => state.present.is_none() && state.present.replace(0).is_none(),
             Notice::Present => {
                 let present = state.present.get_or_insert(0);
@@ -204,14 +215,11 @@ impl Pairs {
         };
         match notice {
             Notice::Propose(_) => Ok(()),
-            Notice::Move(counts) => {
-                self.tell(from, |pair| {
-                    pair.peer_reported = Some(counts);
-                    pair.start_move().map(Notice::Move)
-                })?;
-                let will_move = self.state.lock().pairs[&from].will_move();
-                if will_move && self.serves_in_background { connect(Some(from)) } else { Ok(()) }
-            }
+            Notice::Move(counts) => self.tell(from, |pair| {
+                pair.peer_reported = Some(counts);
+                pair.start_move().map(Notice::Move)
+            }),
+            Notice::Connect => connect(Some(from)),
             Notice::Wanted => self.send(None, Notice::RollCall),
             Notice::RollCall => match self.channels.await_own_device() {
                 Some(_) => self.send(Some(0), Notice::Present),
