@@ -63,7 +63,13 @@ def _backend_of(store: dist.Store, rank: int) -> str | None:
     signs = {f"0/{rank}": "gloo", _NCCL_MARK.format(rank): "nccl"}
     if rank == 0:
         signs["0"] = "nccl"
-    return next((backend for key, backend in signs.items() if store.check([key])), None)
+    try:
+        return next((backend for key, backend in signs.items() if store.check([key])), None)
+    except RuntimeError as error:
+        # A store written in Python need not have `check`.
+        if isinstance(error, NotImplementedError) or "pure virtual" in str(error):
+            return None
+        raise
 
 
 def for_next_group(store: dist.Store) -> tuple[str | None, Callable[[int], str | None] | None]:

@@ -1,7 +1,7 @@
 //! The joining thread's side of the rendezvous: all that touches the store.
 //!
-//! Each rank writes one key and reads its parent's. Only when that takes long does anyone read
-//! more.
+//! Each rank writes one key, reads those of its neighbours in the tree, and removes its own. Only
+//! when that takes long does anyone read more.
 
 use crate::control_thread::ControlThread;
 use crate::hints::{self, BackendOf, GroupHints};
@@ -11,17 +11,17 @@ use crate::peer_info::{Contact, MemberId, Peer, PeerInfo, encode};
 use crate::process::Process;
 use crate::record::{REGISTRY, Record, SetUp};
 use crate::runner::Runner;
+use crate::settings::Settings;
 use parking_lot::Mutex;
-use rsccl_core::watch::{GroupInfo, Naming, Rendezvous};
+use rsccl_core::watch::{GroupInfo, Naming, Rendezvous, StoreRequest};
 use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster, Store};
 use rsccl_net::{clock, host_id, host_name, random};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// How often the interrupt is asked.
 const POLL: Duration = Duration::from_millis(20);
-const REQUEST_AGAIN: Duration = Duration::from_secs(1);
 const LONGEST_ROLL_CALL: Duration = Duration::from_secs(3);
 const ANSWER_TIME: Duration = Duration::from_millis(300);
 /// How long past its timeout a rank waits to be told who is missing.
@@ -45,7 +45,12 @@ pub struct Joining<'a> {
 }
 
 /// Returns once every rank of the group has called it.
-pub fn join(mut joining: Joining) -> Result<(Member, Roster)> {
+pub fn join(joining: Joining) -> Result<(Member, Roster)> {
+    join_with(joining, Settings::default())
+}
+
+/// The same, and it fails on every rank unless all have equal `settings`.
+pub fn join_with(mut joining: Joining, settings: Settings) -> Result<(Member, Roster)> {
     let Joining { name, rank, global_ranks, .. } = joining;
     let naming = Arc::new(Naming::new(name, rank, global_ranks.into()));
     let GroupHints { description, backend_of } = hints::take();
@@ -66,11 +71,18 @@ pub fn join(mut joining: Joining) -> Result<(Member, Roster)> {
         _ => {}
     }
 
+    let mut listed = HashSet::new();
+    if let Some(twice) = global_ranks.iter().find(|&global| !listed.insert(global)) {
+        let message = format!("global rank {twice} is listed twice among its members");
+        return Err(naming.error(ErrorKind::InvalidArgument, message));
+    }
+
     let control = ControlThread::acquire()?;
     let (process, host_name, host_id) = (Process::this(), host_name(), host_id());
     let contact = control.with(|state| {
         let contact = state.manager.add_member(rank);
-        let peer_info = PeerInfo { peer: Peer { contact, host_name, process }, host_id, transport };
+        let peer_info =
+            PeerInfo { peer: Peer { contact, host_name, process }, host_id, transport, settings };
         let joiner = Joiner {
             naming: naming.clone(),
             rendezvous: Rendezvous::new(naming.clone(), encode(&peer_info), id, secret),
@@ -119,20 +131,17 @@ impl Attempt<'_> {
     /// The outer error is this rank's own, of which the others do not know yet.
     fn run(&self, contact: &Contact) -> Result<Result<GroupInfo>> {
         let timeout = self.joining.timeout;
-        self.joining.store.set(&self.key(self.naming.rank), &contact.encode())?;
-        let mut requested = None;
         let (mut check_at, mut warn_at) = (FIRST_CHECK, Some(LATEST_WARNING.min(timeout / 2)));
         loop {
             let waited = clock::since(self.set_up.began);
-            let (outcome, sought, missing, must_call_roll) =
+            let (outcome, request, missing, must_call_roll) =
                 self.with(|Joiner { rendezvous, .. }| {
-                    rendezvous.report();
                     if waited >= timeout {
                         rendezvous.time_up(timeout);
                     }
                     (
                         rendezvous.outcome.clone(),
-                        rendezvous.sought(),
+                        rendezvous.store_request(waited),
                         rendezvous.first_missing(),
                         rendezvous.must_call_roll(),
                     )
@@ -145,7 +154,9 @@ impl Attempt<'_> {
                 let cause = rsccl_os::descriptor::limit_error();
                 return Err(Error::system("connecting to other ranks", cause));
             }
-            if must_call_roll {
+            if let Some(request) = request {
+                self.use_store(request, contact)?;
+            } else if must_call_roll {
                 let called = self.call_roll()?;
                 self.with(|Joiner { rendezvous, contacts, .. }| {
                     rendezvous.give_up(called, |rank| {
@@ -164,23 +175,28 @@ impl Attempt<'_> {
                 && warn_at.take_if(|at| waited >= *at).is_some()
             {
                 self.warn(rank)?;
-            } else if let Some(parent) = sought {
-                self.seek(parent, &mut requested)?;
-                let pause = (waited / 8).clamp(Duration::from_micros(100), ANSWER_TIME);
-                self.sleep(pause, |it| it.sought().is_none())?;
             } else {
-                self.sleep(POLL, Rendezvous::must_call_roll)?;
+                self.sleep(POLL, |it| it.must_call_roll() || it.may_withdraw())?;
             }
         }
     }
 
-    fn seek(&self, parent: Rank, requested: &mut Option<(Contact, Instant)>) -> Result<()> {
-        let Some(contact) = self.look_up(parent)? else { return Ok(()) };
-        if requested.is_none_or(|(known, when)| known != contact || when.elapsed() > REQUEST_AGAIN)
-        {
-            *requested = Some((contact, Instant::now()));
-            self.approach(parent, contact, Rendezvous::request_join);
-            self.sleep(POLL, |it| !it.awaits(parent))?;
+    fn use_store(&self, request: StoreRequest, own: &Contact) -> Result<()> {
+        let (store, key) = (self.joining.store, self.key(self.naming.rank));
+        match request {
+            StoreRequest::Publish => store.set(&key, &own.encode())?,
+            StoreRequest::LookUp(rank) => {
+                if let Some(contact) = self.look_up(rank)? {
+                    self.approach(rank, contact, Rendezvous::greet);
+                }
+            }
+            StoreRequest::Withdraw => {
+                // A key that stays does no harm, and a store may be unable to remove one.
+                if let Err(error) = store.remove(&key) {
+                    tracing::debug!("{}", self.naming.say(format_args!("{key} stays: {error}")));
+                }
+                self.with(|it| it.rendezvous.withdrawn());
+            }
         }
         Ok(())
     }
@@ -269,9 +285,13 @@ impl Attempt<'_> {
         let mut roster =
             Roster { id, secret, rank: self.naming.rank, hosts: vec![], peer_info: vec![] };
         let (mut peers, mut hosts) = (Vec::new(), HashMap::new());
-        for bytes in encoded {
-            let peer_info: PeerInfo = postcard::from_bytes(&bytes)
+        let mut settings = None;
+        for (rank, bytes) in encoded.iter().enumerate() {
+            let peer_info: PeerInfo = postcard::from_bytes(bytes)
                 .map_err(|cause| Error::system("reading another rank's peer info", cause))?;
+            // Compared only now, so that every rank is there to be told.
+            let first = settings.get_or_insert_with(|| peer_info.settings.clone());
+            first.check(rank, &peer_info.settings, &self.naming)?;
             let next = hosts.len() as u32;
             roster.hosts.push(*hosts.entry(peer_info.host_id).or_insert(next));
             roster.peer_info.push(peer_info.transport);
@@ -292,8 +312,10 @@ impl Attempt<'_> {
         Ok((Member::new(record, Some((self.control.clone(), self.member))), roster))
     }
 
+    /// By global rank, so that groups of one name stay apart if they share no member, and else meet
+    /// and find that they disagree.
     fn key(&self, rank: Rank) -> String {
-        format!("rsccl/{}/contact/{rank}", self.joining.name)
+        format!("rsccl/{}/contact/{}", self.joining.name, self.naming.global(rank))
     }
 
     fn look_up(&self, rank: Rank) -> Result<Option<Contact>> {
@@ -302,7 +324,10 @@ impl Attempt<'_> {
 
     fn approach(&self, rank: Rank, contact: Contact, ask: fn(&mut Rendezvous, Rank)) {
         self.control.with(|state| {
-            state.manager.release_unless((self.member, rank), contact.member);
+            // What was read may be older than a link that the rank has opened since.
+            if !state.manager.is_heard((self.member, rank)) {
+                state.manager.release_unless((self.member, rank), contact.member);
+            }
             let joiner = state.joiners.get_mut(&self.member).expect("the member is still joining");
             joiner.contacts.insert(rank, contact);
             ask(&mut joiner.rendezvous, rank);

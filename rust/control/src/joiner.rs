@@ -4,7 +4,7 @@ use crate::manager::{ConnectionManager, Event};
 use crate::peer_info::{Contact, MemberId};
 use rsccl_core::watch::{Action, Naming, Rendezvous};
 use rsccl_core::{ErrorKind, Rank};
-use rsccl_net::VERSION;
+use rsccl_net::WIRE_VERSION;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -35,7 +35,7 @@ impl Joiner {
             Event::Incompatible(theirs) => {
                 let (me, them) = (self.naming.one(self.naming.rank), self.naming.one(peer));
                 let message = format!(
-                    "{me} runs rsccl {VERSION}, but {them} runs rsccl {theirs}; install the same \
+                    "{me} runs rsccl {WIRE_VERSION}, but {them} runs rsccl {theirs}; install the same \
                      version on every host"
                 );
                 self.rendezvous.fail(self.naming.error(ErrorKind::Mismatch, message));

@@ -20,13 +20,15 @@ mod record;
 mod report;
 mod reserve;
 mod runner;
+mod settings;
 mod status_socket;
 mod trace;
 mod verdicts;
 
 pub use hints::{BackendOf, GroupHints, describe_group, hint_next_group};
-pub use join::{Joining, join};
+pub use join::{Joining, join, join_with};
 pub use member::Member;
 pub use rsccl_core::watch::Ticket;
 pub use rsccl_stacks::attach as attach_to_python;
+pub use settings::Settings;
 pub use trace::{dump_trace, trace_directory};

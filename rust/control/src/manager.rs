@@ -32,6 +32,8 @@ struct Route {
     peer_id: MemberId,
     /// The first carries all that is sent. There are two if both ends dialed at once.
     connections: Vec<Token>,
+    /// Until then the peer is only an address, perhaps from an earlier run.
+    is_heard: bool,
 }
 
 struct LocalMember {
@@ -131,6 +133,10 @@ impl ConnectionManager {
         if self.routes.get(&link).is_some_and(|route| route.peer_id != peer_id) {
             self.release(link);
         }
+    }
+
+    pub fn is_heard(&self, link: Link) -> bool {
+        self.routes.get(&link).is_some_and(|route| route.is_heard)
     }
 
     pub fn connection(&self, link: Link) -> Option<&Connection> {
@@ -242,8 +248,11 @@ impl ConnectionManager {
     fn bind(&mut self, link: Link, peer_id: MemberId, token: Token) {
         self.release_unless(link, peer_id);
         if self.connections.get_mut(&token).is_some_and(|it| it.links.insert(link)) {
-            let route =
-                self.routes.entry(link).or_insert(Route { peer_id, connections: Vec::new() });
+            let route = self.routes.entry(link).or_insert(Route {
+                peer_id,
+                connections: Vec::new(),
+                is_heard: false,
+            });
             route.connections.push(token);
         }
     }
@@ -261,8 +270,15 @@ impl ConnectionManager {
         };
         match message {
             Some(message) if self.members.get(&to).is_some_and(admits) => {
-                self.bind((to, rank), from, token);
-                self.events.push_back(((to, rank), Event::Received(message)));
+                // A second claimant to a rank gets a number of its own, so that both can be told.
+                let is_taken = self
+                    .routes
+                    .get(&(to, rank))
+                    .is_some_and(|it| it.is_heard && it.peer_id != from);
+                let link = (to, if is_taken { from as Rank | 1 << (Rank::BITS - 1) } else { rank });
+                self.bind(link, from, token);
+                self.routes.entry(link).and_modify(|route| route.is_heard = true);
+                self.events.push_back((link, Event::Received(message)));
             }
             Some(_) => self.queue(token, &Frame { to: from, from: to, rank: 0, message: None }),
             None => {

@@ -1,6 +1,7 @@
 //! What a rank publishes about itself.
 
 use crate::process::Process;
+use crate::settings::Settings;
 use rsccl_net::{Endpoint, Secret};
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +37,7 @@ pub struct PeerInfo {
     pub peer: Peer,
     pub host_id: String,
     pub transport: Vec<u8>,
+    pub settings: Settings,
 }
 
 /// The part of it that the control plane keeps.

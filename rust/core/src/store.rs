@@ -5,7 +5,8 @@ pub trait Store: Send + Sync {
     /// Gives `key` a value.
     fn set(&self, key: &str, value: &[u8]) -> Result<()>;
 
-    /// The value of `key`, or `None` while nobody has set it.
+    /// The value of `key`, or `None` while nobody has set it. It must not wait for a key that
+    /// another rank removes meanwhile.
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>>;
 
     /// Forgets `key`.

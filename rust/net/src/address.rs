@@ -1,5 +1,6 @@
 //! Which of this host's addresses the other ranks should dial.
 
+use crate::interface_filter::admits;
 use crate::machine_id;
 use crate::settings::setting;
 use parking_lot::Mutex;
@@ -22,6 +23,8 @@ pub struct LocalAddress {
 #[derive(Clone, PartialEq)]
 struct Wishes {
     interfaces: Option<(&'static str, String)>,
+    /// `NCCL_SOCKET_IFNAME`.
+    filter: Option<String>,
     master: Option<String>,
     machine: String,
 }
@@ -42,12 +45,14 @@ pub fn hint_master(host: &str) {
 }
 
 /// The address of `RSCCL_SOCKET_IFNAME`, else of `GLOO_SOCKET_IFNAME`, else the one that routes to
-/// the master, else that of the default route. This host's own name is never looked up.
+/// the master, else that of the default route. `NCCL_SOCKET_IFNAME` narrows the last two choices.
+/// This host's own name is never looked up.
 pub fn local_address() -> Result<LocalAddress> {
     // Programs make hundreds of groups, and resolving a name can be slow.
     static LAST: Mutex<Option<(Wishes, LocalAddress)>> = Mutex::new(None);
     let wishes = Wishes {
         interfaces: setting(&["RSCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"]),
+        filter: setting(&["NCCL_SOCKET_IFNAME"]).map(|(_, filter)| filter),
         master: HINT.lock().clone().or_else(|| setting(&["MASTER_ADDR"]).map(|(_, host)| host)),
         machine: machine_id(),
     };
@@ -92,6 +97,23 @@ fn choose(
         return Ok(address(named, false, format!("{variable} names it")));
     }
 
+    if let Some(filter) = &wishes.filter {
+        let admitted = Vec::from_iter(interfaces.iter().filter(|(name, _)| admits(filter, name)));
+        let route = admitted.iter().find(|(_, ip)| master.is_some_and(|it| it.source == *ip));
+        let best = admitted.iter().min_by_key(|(name, ip)| {
+            let is_default = Some(name.as_str()) == default_route;
+            (ip.is_loopback(), is_bridge(name), ip.is_ipv6() != wants_v6, !is_default)
+        });
+        match best {
+            // A job that never uses NCCL may have inherited a value meant for other hosts.
+            None => tracing::warn!("ignoring NCCL_SOCKET_IFNAME={filter}: no interface matches it"),
+            Some(best) if route.is_none() || best.1.is_loopback() => {
+                return Ok(address(best, false, "NCCL_SOCKET_IFNAME admits it".into()));
+            }
+            Some(_) => {}
+        }
+    }
+
     if let Some(Master { name, source, .. }) = master {
         let owner = interfaces.iter().find(|(_, ip)| ip == source);
         let route = (owner.map_or("?", |(name, _)| name).to_owned(), *source);
@@ -109,12 +131,15 @@ fn choose(
     if let Some(routed) = default_route.and_then(best_of) {
         return Ok(address(routed, true, format!("it has the default route, and {lack}")));
     }
-    let is_bridge = |name: &str| ["docker", "virbr", "br-"].iter().any(|p| name.starts_with(p));
     let first = interfaces
         .iter()
         .min_by_key(|(name, ip)| (ip.is_loopback(), is_bridge(name), ip.is_ipv6()))
         .ok_or_else(|| Error::system("choosing an address", "no network interface is up"))?;
     Ok(address(first, true, format!("it is the first interface that is up, and {lack}")))
+}
+
+fn is_bridge(interface: &str) -> bool {
+    ["docker", "virbr", "br-"].iter().any(|prefix| interface.starts_with(prefix))
 }
 
 fn find_master(name: &str) -> Option<Master> {
@@ -164,6 +189,15 @@ mod tests {
         route: Option<&str>,
         default: Option<&str>,
     ) -> Result<LocalAddress> {
+        pick_filtered(names, None, route, default)
+    }
+
+    fn pick_filtered(
+        names: Option<&str>,
+        filter: Option<&str>,
+        route: Option<&str>,
+        default: Option<&str>,
+    ) -> Result<LocalAddress> {
         let interfaces = [
             ("lo", "127.0.0.1"),
             ("docker0", "198.51.100.1"),
@@ -176,6 +210,7 @@ mod tests {
         let master = master.map(|ip| Master { name: "head".into(), ip, source: ip });
         let wishes = Wishes {
             interfaces: names.map(|names| ("RSCCL_SOCKET_IFNAME", names.into())),
+            filter: filter.map(Into::into),
             master: Some("head".into()),
             machine: String::new(),
         };
@@ -190,6 +225,25 @@ mod tests {
     fn a_named_interface_wins_in_the_family_of_the_master() {
         assert_eq!(ip(pick(Some("gone,eth0"), Some("203.0.113.2"), None)), "192.0.2.2");
         assert_eq!(ip(pick(Some("eth0"), Some("2001:db8::2"), None)), "2001:db8::2");
+    }
+
+    #[test]
+    fn nccls_filter_narrows_the_choice_unless_an_interface_is_named() {
+        let (by_eth, by_ib) = (Some("192.0.2.2"), Some("203.0.113.2"));
+        for (names, filter, route, chosen) in [
+            (None, "ib", by_eth, "ib0"),
+            (None, "^=eth0", by_eth, "ib0"),
+            (None, "eth,ib", by_ib, "ib0"),
+            (None, "^docker", None, "eth0"),
+            (None, "gone", by_ib, "ib0"),
+            (Some("eth0"), "ib", by_ib, "eth0"),
+        ] {
+            let choice = pick_filtered(names, Some(filter), route, None).unwrap();
+            assert_eq!((choice.interface.as_str(), choice.everywhere), (chosen, false), "{filter}");
+        }
+        let on_master =
+            |filter| pick_filtered(None, Some(filter), Some("127.0.0.1"), None).unwrap();
+        assert!(on_master("^docker").everywhere && !on_master("lo").everywhere);
     }
 
     #[test]

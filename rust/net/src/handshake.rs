@@ -15,8 +15,11 @@ use rsccl_core::Rank;
 use std::io::{self, Read, Write};
 use std::ops::Range;
 
-/// Ranks work together only if this is equal.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Ranks work together only if this is equal. Builds between two releases share a version, so raise
+/// the protocol's number with any change to what ranks send each other.
+pub const WIRE_VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+const _: () = assert!(WIRE_VERSION.len() <= VERSION_FIELD.end - VERSION_FIELD.start);
 
 pub type Secret = [u8; 32];
 
@@ -42,7 +45,9 @@ pub enum Refusal {
     #[error("the other end does not belong to this job")]
     Stranger,
     /// Given only once the other end has proved that it belongs.
-    #[error("the other end runs rsccl {0} and this one {VERSION}; all ranks need the same version")]
+    #[error(
+        "the other end runs rsccl {0} and this one {WIRE_VERSION}; all ranks need the same version"
+    )]
     Version(String),
 }
 
@@ -74,7 +79,7 @@ enum Role {
 
 impl Handshake {
     pub fn dial(claim: Claim, secret: &Secret) -> Self {
-        Self::dial_as(VERSION, claim, secret)
+        Self::dial_as(WIRE_VERSION, claim, secret)
     }
 
     pub fn accept() -> Self {
@@ -82,7 +87,7 @@ impl Handshake {
             stage: Stage::AwaitHello,
             transcript: Vec::new(),
             secret: [0; 32],
-            version: VERSION,
+            version: WIRE_VERSION,
             incoming: Vec::new(),
             outgoing: Vec::new(),
         }
@@ -263,7 +268,7 @@ mod tests {
     #[test]
     fn both_ends_learn_of_differing_versions() {
         let ([dialer, acceptor], _) = run(Handshake::dial_as("0.0.1", CLAIM, &SECRET), None);
-        assert!(matches!(dialer, Err(Refusal::Version(theirs)) if theirs == VERSION));
+        assert!(matches!(dialer, Err(Refusal::Version(theirs)) if theirs == WIRE_VERSION));
         assert!(acceptor.unwrap_err().to_string().contains("runs rsccl 0.0.1"));
     }
 

@@ -6,6 +6,7 @@ pub mod clock;
 mod descriptors;
 mod handshake;
 mod host;
+mod interface_filter;
 mod private;
 mod random;
 mod settings;
@@ -14,7 +15,7 @@ pub mod tcp;
 
 pub use address::{LocalAddress, hint_master, local_address};
 pub use descriptors::DescriptorSocket;
-pub use handshake::{Claim, Handshake, Refusal, Secret, VERSION};
+pub use handshake::{Claim, Handshake, Refusal, Secret, VERSION, WIRE_VERSION};
 pub use host::{host_id, host_name, machine_id};
 pub use private::Private;
 pub use random::random;

@@ -4,9 +4,10 @@ use crate::{Private, local_address, machine_id};
 use rsccl_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::time::Duration;
 use std::{fmt, io};
 
 pub type Stream = Private<TcpStream>;
@@ -140,6 +141,11 @@ fn tcp_socket(address: SocketAddr) -> io::Result<Socket> {
 fn tune(stream: TcpStream) -> io::Result<TcpStream> {
     stream.set_nonblocking(true)?;
     stream.set_nodelay(true)?;
+    // Address translators and firewalls forget a connection after a few idle minutes. Probes give up
+    // after about 15, as Linux does with unacknowledged data, so that a short outage ends no job.
+    let minute = Duration::from_secs(60);
+    let probes = TcpKeepalive::new().with_time(minute).with_interval(minute / 2).with_retries(30);
+    socket2::SockRef::from(&stream).set_tcp_keepalive(&probes)?;
     Ok(stream)
 }
 

@@ -2,26 +2,28 @@
 
 use super::audit::{CallLog, Channel, Summary};
 use super::router::Packet;
-use super::{Activity, JobStatus, NumberedCall, Report, Silence, Stack, Transfers};
+use super::{Activity, Candidate, JobStatus, NumberedCall, Report, Silence, Stack, Transfers};
 use crate::{Error, Rank};
 use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 use std::time::Duration;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
-    /// A rank asks its parent to take it in. `nonce` tells apart two processes that claim one rank.
-    JoinRequest {
-        size: usize,
-        nonce: u64,
-    },
+    /// A rank that came after its child tells it to ask.
+    Invite(Candidate),
+    /// A rank asks its parent to take it in.
+    JoinRequest(Candidate),
     JoinAccepted,
     /// Goes up the tree.
     PeerInfo(Vec<(Rank, Vec<u8>)>),
+    /// Goes up the tree, once for the sender and all below it.
+    DoneWithStore,
     /// Goes down the tree.
     Formed(GroupInfo),
     /// Goes up the tree: somebody below has waited this long, and will wait no more.
     TimeUp(Duration),
-    RollCall,
+    RollCall(Candidate),
     Present(Vec<Rank>),
 
     /// Opens a link, or answers that.
@@ -72,7 +74,7 @@ pub enum Message {
 pub struct GroupInfo {
     pub id: u128,
     pub secret: [u8; 32],
-    pub peers: Vec<Vec<u8>>,
+    pub peers: Arc<[Vec<u8>]>,
 }
 
 /// What goes through a [`SideChannel`](crate::SideChannel).

@@ -6,6 +6,7 @@ mod agreement;
 mod audit;
 mod blame;
 mod call;
+mod candidate;
 mod departures;
 mod environment;
 mod inquiry;
@@ -27,6 +28,7 @@ pub use agreement::{Peers, Scope};
 pub use audit::Check;
 pub use blame::{STUCK_AFTER, late_ranks};
 pub use call::NumberedCall;
+pub use candidate::Candidate;
 pub use environment::Environment;
 pub use journal::{
     Activity, Aged, Entry, Journal, Now, SharedJournal, Ticket, Timestamp, Transfers,
@@ -34,7 +36,7 @@ pub use journal::{
 pub use message::{Action, Blob, Elsewhere, GroupInfo, Loss, Message, Round, Status};
 pub use monitor::{FINDING_LASTS, HealthMonitor, TICK};
 pub use naming::Naming;
-pub use rendezvous::Rendezvous;
+pub use rendezvous::{Rendezvous, StoreRequest};
 pub use silence::Silence;
 pub use stack::{Frame, RawThread, Stack};
 pub use status::{GroupView, JobStatus, Report};

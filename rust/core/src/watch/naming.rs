@@ -2,7 +2,7 @@
 
 use crate::{Error, ErrorKind, Rank};
 use std::fmt::{Display, Write};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 /// One rank's place in a group.
 #[derive(Clone, Debug)]
@@ -12,11 +12,11 @@ pub struct Naming {
     pub description: OnceLock<String>,
     pub rank: Rank,
     /// One for each rank of the group.
-    pub global_ranks: Vec<Rank>,
+    pub global_ranks: Arc<[Rank]>,
 }
 
 impl Naming {
-    pub fn new(group: &str, rank: Rank, global_ranks: Vec<Rank>) -> Self {
+    pub fn new(group: &str, rank: Rank, global_ranks: Arc<[Rank]>) -> Self {
         Self { group: group.into(), description: OnceLock::new(), rank, global_ranks }
     }
 

@@ -1,13 +1,39 @@
-//! How ranks that know only their parent's address come to hold everybody's peer info.
+//! How ranks that know only the store come to hold everybody's peer info.
 //!
-//! It goes up a binomial tree and comes down all together. The store is believed in nothing: a
-//! parent counts as found only once it answers, so keys left by earlier runs merely go unanswered.
+//! It goes up a binomial tree and comes down all together. Each rank publishes its address, then
+//! looks once for its parent and its children. Of two neighbours the later one thus finds the
+//! earlier, and nobody has to poll the store or wait in it.
+//!
+//! The store is believed in nothing: a rank counts as found only once it answers, so keys left by
+//! earlier runs merely go unanswered.
 
-use super::{Action, GroupInfo, Loss, Message, Naming};
+use super::{Action, Candidate, GroupInfo, Loss, Message, Naming};
 use crate::{Error, ErrorKind, Rank};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
+
+/// When a rank looks for its parent a second time, and the longest pause as they double. That finds
+/// a store that has died, and a parent of a release that invites nobody.
+const SECOND_LOOK: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// What the joining thread must do in the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StoreRequest {
+    /// Writes this rank's address.
+    Publish,
+    /// Calls [`Rendezvous::greet`] if that rank's address is there.
+    LookUp(Rank),
+    /// Removes this rank's address, then calls [`Rendezvous::withdrawn`].
+    Withdraw,
+}
+
+/// Those with the most ranks below them come first.
+fn children(rank: Rank, size: usize) -> impl Iterator<Item = Rank> {
+    let bits = rank.trailing_zeros().min(size.next_power_of_two().ilog2());
+    (0..bits).rev().map(move |bit| rank + (1 << bit)).filter(move |&child| child < size)
+}
 
 pub fn parent(rank: Rank) -> Option<Rank> {
     rank.checked_sub(1).map(|before| rank & before)
@@ -17,11 +43,14 @@ pub struct Rendezvous {
     naming: Arc<Naming>,
     /// What rank 0 hands out, less the peer info.
     seed: GroupInfo,
-    children: BTreeMap<Rank, u64>,
+    agenda: VecDeque<StoreRequest>,
+    look_again_at: Duration,
+    /// Those that have come, with whether they and all below them are done with the store.
+    children: BTreeMap<Rank, bool>,
     /// Of this rank and all that have come below it.
     peers: BTreeMap<Rank, Vec<u8>>,
     accepted: bool,
-    reported: bool,
+    withdrawn: bool,
     time_up: Option<Duration>,
     /// Ranks outside this part of the tree that a roll call has shown to be there.
     present: BTreeSet<Rank>,
@@ -36,13 +65,20 @@ pub struct Rendezvous {
 impl Rendezvous {
     /// `id` and `secret` are fresh random values.
     pub fn new(naming: Arc<Naming>, peer_info: Vec<u8>, id: u128, secret: [u8; 32]) -> Self {
+        let neighbours =
+            parent(naming.rank).into_iter().chain(children(naming.rank, naming.size()));
         Self {
+            agenda: [StoreRequest::Publish]
+                .into_iter()
+                .chain(neighbours.map(StoreRequest::LookUp))
+                .collect(),
+            look_again_at: SECOND_LOOK,
             peers: BTreeMap::from([(naming.rank, peer_info)]),
             naming,
-            seed: GroupInfo { id, secret, peers: Vec::new() },
+            seed: GroupInfo { id, secret, peers: Arc::default() },
             children: BTreeMap::new(),
             accepted: false,
-            reported: false,
+            withdrawn: false,
             time_up: None,
             present: BTreeSet::new(),
             contacts: BTreeSet::new(),
@@ -62,19 +98,42 @@ impl Rendezvous {
         self.children.keys().copied().chain(self.attached_to()).collect()
     }
 
-    pub fn request_join(&mut self, parent: Rank) {
-        self.ask(
-            parent,
-            Message::JoinRequest { size: self.naming.size(), nonce: self.seed.id as u64 },
-        );
+    /// The next thing to do in the store, after waiting that long.
+    pub fn store_request(&mut self, waited: Duration) -> Option<StoreRequest> {
+        if self.outcome.is_some() {
+            return None;
+        }
+        while let Some(request) = self.agenda.pop_front() {
+            if !matches!(request, StoreRequest::LookUp(rank) if self.neighbours().contains(&rank)) {
+                return Some(request);
+            }
+        }
+        if let Some(parent) = self.sought().filter(|_| waited >= self.look_again_at) {
+            self.look_again_at = waited + waited.min(LONGEST_PAUSE);
+            return Some(StoreRequest::LookUp(parent));
+        }
+        self.may_withdraw().then_some(StoreRequest::Withdraw)
     }
 
-    /// Lets the peer info go up. Rank 0 may host the store and exit as soon as it has it all, so
-    /// the caller must be done with the store.
-    pub fn report(&mut self) {
-        if let Some(parent) = self.attached_to().filter(|_| !self.reported) {
-            self.reported = true;
-            self.send(parent, Message::PeerInfo(self.peers.clone().into_iter().collect()));
+    /// Whether nobody needs this rank's address any more. A roll call needs that of rank 0.
+    pub fn may_withdraw(&self) -> bool {
+        let is_root = self.naming.rank == 0;
+        !self.withdrawn
+            && self.sought().is_none()
+            && self.has_children(|is_done| is_done || !is_root)
+    }
+
+    pub fn withdrawn(&mut self) {
+        self.withdrawn = true;
+        self.report_done();
+    }
+
+    /// Approaches the parent or a child.
+    pub fn greet(&mut self, rank: Rank) {
+        if self.sought() == Some(rank) {
+            self.ask(rank, Message::JoinRequest(self.candidate()));
+        } else if !self.neighbours().contains(&rank) {
+            self.ask(rank, Message::Invite(self.candidate()));
         }
     }
 
@@ -113,7 +172,7 @@ impl Rendezvous {
     }
 
     pub fn call(&mut self, rank: Rank) {
-        self.ask(rank, Message::RollCall);
+        self.ask(rank, Message::RollCall(self.candidate()));
     }
 
     /// Whether an answer from `rank` may still come.
@@ -152,18 +211,41 @@ impl Rendezvous {
     /// Gives back a message that is for the running group: its sender is a step ahead.
     pub fn receive(&mut self, from: Rank, message: Message) -> Option<Message> {
         match message {
-            Message::JoinRequest { size, nonce } => self.admit(from, size, nonce),
-            Message::JoinAccepted => {
+            Message::JoinRequest(other) | Message::Invite(other) | Message::RollCall(other)
+                if !other.lists(&self.naming.global_ranks) =>
+            {
+                self.refuse(from, self.candidate().disagreement(&other));
+            }
+            Message::JoinRequest(child) if child.rank != from => {
+                self.refuse(
+                    from,
+                    format!("two processes joined as {}", self.naming.one(child.rank)),
+                );
+            }
+            Message::JoinRequest(_) => {
+                self.unanswered.remove(&from);
+                self.children.entry(from).or_default();
+                self.send(from, Message::JoinAccepted);
+            }
+            Message::Invite(_) if self.sought() == Some(from) => self.greet(from),
+            Message::JoinAccepted if self.sought() == Some(from) => {
                 self.unanswered.remove(&from);
                 self.accepted = true;
+                self.send(from, Message::PeerInfo(self.peers.clone().into_iter().collect()));
                 if let Some(waited) = self.time_up {
                     self.send(from, Message::TimeUp(waited));
                 }
             }
+            // Both ends may find each other at once.
+            Message::Invite(_) | Message::JoinAccepted => {}
+            Message::DoneWithStore => {
+                self.children.insert(from, true);
+                self.report_done();
+            }
             Message::PeerInfo(peers) => self.collect(peers),
             Message::Formed(info) => self.finish(info),
             Message::TimeUp(waited) => self.time_up(waited),
-            Message::RollCall => {
+            Message::RollCall(_) => {
                 self.contacts.insert(from);
                 self.send(from, Message::Present(self.peers.keys().copied().collect()));
             }
@@ -194,8 +276,9 @@ impl Rendezvous {
     pub fn fail(&mut self, error: Error) {
         if self.outcome.is_none() {
             self.contacts.extend(self.neighbours());
-            // A parent that has been asked may count this rank in already.
-            self.contacts.extend(self.sought().filter(|&parent| self.awaits(parent)));
+            // A rank that has been asked may count this one in already.
+            let asked = self.unanswered.iter().filter(|(_, loss)| loss.is_none());
+            self.contacts.extend(asked.map(|(rank, _)| *rank));
             for peer in std::mem::take(&mut self.contacts) {
                 self.send(peer, Message::Failed(error.clone()));
             }
@@ -203,26 +286,40 @@ impl Rendezvous {
         }
     }
 
-    fn admit(&mut self, child: Rank, size: usize, nonce: u64) {
-        let (me, them) = (self.naming.one(self.naming.rank), self.naming.one(child));
-        let refusal = if *self.children.entry(child).or_insert(nonce) != nonce {
-            format!("two processes joined as {them}")
-        } else if size != self.naming.size() {
-            format!("{me} expects {} ranks, but {them} expects {size}", self.naming.size())
-        } else {
-            return self.send(child, Message::JoinAccepted);
-        };
-        self.fail(self.naming.error(ErrorKind::Mismatch, refusal));
+    fn candidate(&self) -> Candidate {
+        Candidate { rank: self.naming.rank, members: self.naming.global_ranks.clone() }
+    }
+
+    fn refuse(&mut self, peer: Rank, reason: String) {
+        self.contacts.insert(peer);
+        self.fail(self.naming.error(ErrorKind::Mismatch, reason));
     }
 
     fn collect(&mut self, peers: Vec<(Rank, Vec<u8>)>) {
-        if let Some(parent) = self.attached_to().filter(|_| self.reported) {
+        if let Some(parent) = self.attached_to() {
             self.send(parent, Message::PeerInfo(peers.clone()));
         }
         self.peers.extend(peers);
-        if self.peers.len() == self.naming.size() {
-            let peers = self.peers.values().cloned().collect();
-            self.finish(GroupInfo { peers, ..self.seed });
+    }
+
+    /// Whether all have come, and `qualifies` holds for whether each is done with the store.
+    fn has_children(&self, qualifies: impl Fn(bool) -> bool) -> bool {
+        let mut all = children(self.naming.rank, self.naming.size());
+        all.all(|child| self.children.get(&child).is_some_and(|&is_done| qualifies(is_done)))
+    }
+
+    /// Any rank may host the store and exit once the group has formed, so that waits until all are
+    /// done with it.
+    fn report_done(&mut self) {
+        if !self.withdrawn || !self.has_children(|is_done| is_done) {
+            return;
+        }
+        match self.attached_to() {
+            Some(parent) => self.send(parent, Message::DoneWithStore),
+            None => {
+                let peers = self.peers.values().cloned().collect();
+                self.finish(GroupInfo { peers, ..self.seed });
+            }
         }
     }
 

@@ -1,28 +1,20 @@
 //! The part of torch's `TCPStore` protocol that a [`Store`] needs, as client and as server.
-//!
-//! A request is one byte and its arguments. Integers have the host's byte order, and a string is
-//! its length in 64 bits and then its bytes.
+
+mod server;
+mod wire;
 
 use crate::process::interrupted;
 use parking_lot::Mutex;
 use rsccl_core::{Error, ErrorKind, Result, Store};
 use rsccl_os::{descriptor, thread};
-use std::collections::HashMap;
-use std::io::{self, BufReader, Read, Write};
+use server::Server;
+use std::io::{self, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
+use wire::*;
 
-const VALIDATE: u8 = 0;
-const SET: u8 = 1;
-const GET: u8 = 3;
-const CHECK: u8 = 5;
-const DELETE: u8 = 8;
-const MAGIC: [u8; 4] = 0x3C85_F7CE_u32.to_ne_bytes();
-const PRESENT: u8 = 0;
-const ABSENT: u8 = 1;
-
-const LONGEST_STRING: u64 = 8 << 20;
+/// What a read gives for a key that is missing.
+const NONE: &[u8] = b"\0none";
 const DIAL_LIMIT: Duration = Duration::from_secs(1);
 const REDIAL: Duration = Duration::from_millis(20);
 
@@ -55,34 +47,31 @@ impl TcpStore {
 
     /// Serves a store to whoever reaches `listener`, until the process ends.
     pub fn serve(listener: TcpListener) -> Result<()> {
-        // After a panic the connection closes, which its client reports.
-        let accept = move || {
-            let entries = Arc::default();
-            for client in listener.incoming() {
-                let entries = Arc::clone(&entries);
-                let serve = |it| thread::spawn("store", move || _ = answer(&it, &entries), drop);
-                if !client.is_ok_and(|client| serve(client).is_ok()) {
-                    std::thread::sleep(REDIAL);
-                }
-            }
-        };
-        thread::spawn("store", accept, drop).map(drop)
+        let server = descriptor::open(mio::Poll::new).and_then(|poll| Server::new(poll, listener));
+        let server = server.map_err(|cause| Error::system("serving a store", cause))?;
+        // After a panic the connections close, which their clients report.
+        thread::spawn("store", move || server.run(), drop).map(drop)
     }
 
-    /// Sends `head`, the key and `value`, and reads the answer with `read`.
+    /// Sends a request about `key`, and reads the answer with `read`.
     fn ask<T>(
         &self,
-        head: &[u8],
+        request: u8,
         key: &str,
-        value: Option<&[u8]>,
+        values: &[&[u8]],
         read: impl FnOnce(&mut TcpStream) -> io::Result<T>,
     ) -> Result<T> {
         let key = string(format!("/{}{key}", self.prefix).as_bytes());
-        let request = [head, &key, &value.map(string).unwrap_or_default()].concat();
+        let values = values.iter().flat_map(|value| string(value));
+        let request: Vec<_> = [request].into_iter().chain(key).chain(values).collect();
         let mut connection = self.connection.lock();
         connection.write_all(&request).and_then(|()| read(&mut connection)).map_err(|cause| {
             // A late answer would be taken for that of the next request.
             let _ = connection.shutdown(Shutdown::Both);
+            let cause = match cause.kind() {
+                io::ErrorKind::UnexpectedEof => "its server has ended, or is an older rsccl".into(),
+                _ => cause.to_string(),
+            };
             Error::new(
                 ErrorKind::Store,
                 format_args!("the store at {} failed: {cause}", self.address),
@@ -93,17 +82,17 @@ impl TcpStore {
 
 impl Store for TcpStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.ask(&[SET], key, Some(value), |_| Ok(()))
+        self.ask(SET, key, &[value], |_| Ok(()))
     }
 
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        let check_one = [&[CHECK][..], &1_u64.to_ne_bytes()].concat();
-        let is_present = self.ask(&check_one, key, None, read_array)? == [PRESENT];
-        is_present.then(|| self.ask(&[GET], key, None, read_string)).transpose()
+        // Torch's server may hang up on a plain read of a key that was removed just after a check.
+        let value = self.ask(COMPARE_SET, key, &[NONE, NONE], read_string)?;
+        Ok(Some(value).filter(|value| value != NONE))
     }
 
     fn remove(&self, key: &str) -> Result<()> {
-        self.ask(&[DELETE], key, None, read_array::<8>).map(drop)
+        self.ask(DELETE, key, &[], read_array::<8>).map(drop)
     }
 }
 
@@ -123,50 +112,4 @@ fn dial(host: &str, port: u16, timeout: Duration) -> io::Result<(TcpStream, Sock
         }
     }
     Err(failure)
-}
-
-/// Answers a client until it leaves or breaks the protocol.
-fn answer(mut client: &TcpStream, entries: &Mutex<HashMap<Vec<u8>, Vec<u8>>>) -> io::Result<()> {
-    client.set_nodelay(true)?;
-    let requests = &mut BufReader::new(client);
-    if read_array(requests)? != [VALIDATE] || read_array(requests)? != MAGIC {
-        return Ok(());
-    }
-    loop {
-        let [request] = read_array(requests)?;
-        if request == CHECK && u64::from_ne_bytes(read_array(requests)?) != 1 {
-            return Ok(());
-        }
-        let key = read_string(requests)?;
-        let reply = match request {
-            SET => {
-                let value = read_string(requests)?;
-                entries.lock().insert(key, value);
-                continue;
-            }
-            GET => string(entries.lock().get(&key).map_or(&[], Vec::as_slice)),
-            CHECK => vec![if entries.lock().contains_key(&key) { PRESENT } else { ABSENT }],
-            DELETE => u64::from(entries.lock().remove(&key).is_some()).to_ne_bytes().into(),
-            _ => return Ok(()),
-        };
-        client.write_all(&reply)?;
-    }
-}
-
-fn string(bytes: &[u8]) -> Vec<u8> {
-    [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
-}
-
-fn read_array<const N: usize>(from: &mut impl Read) -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    from.read_exact(&mut bytes).map(|()| bytes)
-}
-
-fn read_string(from: &mut impl Read) -> io::Result<Vec<u8>> {
-    let length = u64::from_ne_bytes(read_array(from)?);
-    if length > LONGEST_STRING {
-        return Err(io::Error::other("it does not speak the store's protocol"));
-    }
-    let mut bytes = vec![0; length as usize];
-    from.read_exact(&mut bytes).map(|()| bytes)
 }
