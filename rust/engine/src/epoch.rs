@@ -7,7 +7,7 @@ use crate::settings::GpuPolicy;
 use crate::timeouts::Timeouts;
 use crate::watchdog::Watched;
 use parking_lot::Mutex;
-use rsccl_control::{Joining, Member};
+use rsccl_control::{Joining, Member, Settings};
 use rsccl_core::{
     AlgorithmName, DeviceKind, Error, ErrorKind, Op, Result, Store, Supervisor, Symptom,
 };
@@ -54,6 +54,12 @@ impl Lasting {
         lasting.timeouts.set(timeout);
         Ok(lasting)
     }
+
+    /// Ranks that differed in these would choose different algorithms for one call.
+    fn shared_settings(&self) -> Settings {
+        let (deterministic, algorithm) = (self.config.deterministic, self.algorithm);
+        Settings(vec![format!("deterministic={deterministic}"), format!("algorithm={algorithm}")])
+    }
 }
 
 /// A group's handle, its work and the engine's threads share it.
@@ -95,7 +101,7 @@ impl Epoch {
         let (rank, peer_info) = (*rank, endpoint.peer_info());
         let joining =
             Joining { store: &*store, name, rank, global_ranks, peer_info, timeout, interrupt };
-        let (member, roster) = rsccl_control::join(joining)?;
+        let (member, roster) = rsccl_control::join_with(joining, lasting.shared_settings())?;
         let member = Arc::new(member);
         let stop = || interrupted() || member.failure().is_some();
         let queues = Queues::default();

@@ -6,6 +6,7 @@ use crate::process::{Closing, Open, interrupted};
 use crate::timeouts::LONGEST;
 use rsccl_core::{Error, ErrorKind, Rank, Result, Store};
 use rsccl_gpu::Region;
+use std::collections::BTreeSet;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
@@ -63,8 +64,10 @@ impl Group {
         timeout: Duration,
         config: Config,
     ) -> Result<Self> {
+        // The name is a key in the store, so it must not depend on how each rank lists them.
+        let excluded = BTreeSet::from_iter(excluded);
         let kept: Vec<_> = (0..self.size()).filter(|rank| !excluded.contains(rank)).collect();
-        let name = format!("{} without {excluded:?}", self.membership().name);
+        let name = format!("{} without {:?}", self.membership().name, Vec::from_iter(excluded));
         let membership = self.subset(&name, &kept)?;
         let membership =
             membership.ok_or_else(|| Error::invalid("an excluded rank cannot shrink"))?;

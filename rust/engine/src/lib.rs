@@ -23,6 +23,7 @@
 #![warn(missing_docs)]
 
 mod callbacks;
+mod comparison;
 mod config;
 mod ending;
 mod epoch;

@@ -77,6 +77,7 @@ impl Group {
         let mut gpu_call = epoch.gpu_call(call, timeout);
         if let Some(gpu_call) = gpu_call.take_if(|_| first.kind == Kind::Barrier) {
             epoch.gpu.drain(&gpu_call).map_err(|error| epoch.note_interrupt(error))?;
+            epoch.compare_all(first, timeout)?;
         }
         // SAFETY: the operations are valid, and the caller vouches for their buffers.
         let progress = unsafe {
@@ -154,7 +155,8 @@ impl Epoch {
             call.mode = Mode::InlineWithWork;
         }
         // SAFETY: as for `Group::enqueue`.
-        Ok(unsafe { self.gpu.submit(ops, &call) }?.map(|work| Progress::Gpu(work, call.stream)))
+        let work = unsafe { self.gpu.submit(ops, &call) }?;
+        Ok(work.map(|work| Progress::Gpu(work, call.stream, self.scope_of(ops))))
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use crate::epoch::Epoch;
 use crate::notifier::Queue;
 use crate::process::interrupted;
 use rsccl_control::Ticket;
+use rsccl_core::watch::Scope;
 use rsccl_core::{
     Completion, DeviceKind, Done, Error, Outcome, Result, Signature, Supervisor, Symptom,
 };
@@ -15,6 +16,8 @@ use std::time::{Duration, Instant};
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(20);
 /// How long before a wait runs out the other ranks are asked why, so that the error can say.
 const ASK_AHEAD: Duration = Duration::from_millis(200);
+/// What a comparison gets however short the wait, since running out fails the group.
+const SHORTEST_COMPARISON: Duration = Duration::from_secs(1);
 
 /// A call's entries in the control plane's record.
 pub(crate) type Tickets = SmallVec<[Ticket; 4]>;
@@ -26,8 +29,8 @@ pub(crate) enum Progress {
         /// Those of its sends and receives.
         transfers: Tickets,
     },
-    /// With the stream that the call was given.
-    Gpu(Arc<rsccl_gpu::Work>, Stream),
+    /// With the stream that the call was given, and the calls that a wait for it compares.
+    Gpu(Arc<rsccl_gpu::Work>, Stream, Scope),
 }
 
 /// The work goes on, and finishes, whether or not this handle lives.
@@ -53,14 +56,14 @@ impl Work {
     pub(crate) fn completion(&self) -> &Completion {
         match &self.progress {
             Progress::Host { completion, .. } => completion,
-            Progress::Gpu(work, _) => work.completion(),
+            Progress::Gpu(work, ..) => work.completion(),
         }
     }
 
     fn on_gpu(&self) -> Option<&rsccl_gpu::Work> {
         match &self.progress {
             Progress::Host { .. } => None,
-            Progress::Gpu(work, _) => Some(work),
+            Progress::Gpu(work, ..) => Some(work),
         }
     }
 
@@ -89,10 +92,12 @@ impl Work {
 
     /// Blocks this thread until the work has finished. Running out of `limit`, or an interrupt,
     /// fails the group, so that no error leaves work behind that could still write its buffers.
+    ///
+    /// GPU work that succeeds has also been compared with the other ranks' calls.
     pub fn wait(&self, limit: Option<Duration>) -> Result<Done> {
         let error =
             match self.wait_within(limit.unwrap_or(Duration::MAX), || self.start_timeout())? {
-                Some(outcome) => return outcome.clone(),
+                Some(outcome) => return self.compared(outcome.clone()?, limit),
                 None => {
                     let device = if self.is_on_host() { DeviceKind::Cpu } else { DeviceKind::Gpu };
                     let after = limit.unwrap_or_default();
@@ -112,7 +117,8 @@ impl Work {
                 member.ask_why();
             }
         };
-        self.wait_within(limit, now_and_then)?.cloned().unwrap_or_else(|| {
+        let outcome = self.wait_within(limit, now_and_then)?;
+        outcome.map(|it| self.compared(it.clone()?, None)).unwrap_or_else(|| {
             self.record_wait(self.completion().is_awaited());
             let late = self.is_on_host().then(|| self.epoch.cpu.waiting_for(self.completion()));
             Err(member.still_waiting(self.call, limit, &late.unwrap_or_default()))
@@ -126,6 +132,19 @@ impl Work {
             self.completion().mark_awaited();
             self.record_wait(true);
         }
+    }
+
+    /// Gives `done` back unless the ranks turn out to have made different GPU calls.
+    #[inline]
+    fn compared(&self, done: Done, limit: Option<Duration>) -> Result<Done> {
+        // A captured call has not run, and other ranks may capture theirs later.
+        if let Progress::Gpu(work, _, scope) = &self.progress
+            && !work.is_captured()
+        {
+            let limit = limit.map_or(self.timeout, |it| it.min(self.timeout));
+            self.epoch.compare(*scope, self.call, limit.max(SHORTEST_COMPARISON))?;
+        }
+        Ok(done)
     }
 
     fn record_wait(&self, is_awaited: bool) {
@@ -164,7 +183,7 @@ impl Work {
     fn wait_briefly(&self, limit: Duration) -> Option<&Outcome> {
         match &self.progress {
             Progress::Host { completion, .. } => self.epoch.cpu.wait(completion, limit),
-            Progress::Gpu(work, _) => work.wait(limit),
+            Progress::Gpu(work, ..) => work.wait(limit),
         }
         self.completion().outcome()
     }
@@ -177,10 +196,10 @@ impl Work {
         // The driver's names for the default streams are 0, 1 and 2.
         match &self.progress {
             // SAFETY: the caller of `Group::enqueue` has vouched for the given stream.
-            Progress::Gpu(_, given) if stream == *given || stream.0 <= 2 => unsafe {
+            Progress::Gpu(_, given, _) if stream == *given || stream.0 <= 2 => unsafe {
                 self.order_stream(stream)
             },
-            Progress::Gpu(work, _) if work.is_captured() => Err(Error::invalid(
+            Progress::Gpu(work, ..) if work.is_captured() => Err(Error::invalid(
                 "only `order_stream` can make another stream wait for a captured call",
             )),
             _ => self.wait(None).map(drop),
@@ -217,7 +236,7 @@ impl Work {
     pub fn duration(&self) -> Option<Duration> {
         match &self.progress {
             Progress::Host { duration, .. } => duration.as_ref()?.get().copied(),
-            Progress::Gpu(work, _) => work.duration(),
+            Progress::Gpu(work, ..) => work.duration(),
         }
     }
 
