@@ -175,7 +175,8 @@ pub struct Op {
     /// A quantized all-reduce, out of place, replaces its input with what this rank's rounding lost.
     pub keeps_loss: bool,
     /// Where an all-reduce lies in memory that all ranks allocated together; zero elsewhere.
-    /// The engine sets it.
+    /// For a send or receive on the link of a GPU's collectives, how many of those that are made of
+    /// sends and receives came before it. The engine sets it.
     pub placement: u64,
     /// The root of a rooted collective, or the other end of a send or receive.
     /// A receive without one takes any source.

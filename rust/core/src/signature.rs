@@ -19,7 +19,7 @@ pub struct Signature {
     pub tag: i32,
     /// Elements on the larger side.
     pub count: u64,
-    /// A digest of the parts' lengths where they are uneven, or an all-reduce's placement.
+    /// A digest of the parts' lengths where they are uneven, or the operation's placement.
     pub splits: u64,
 }
 
@@ -28,8 +28,10 @@ impl Signature {
     pub fn of(op: &Op) -> Self {
         let (count, splits) = match op.kind {
             Kind::AllReduce => (op.input.count(), op.placement),
-            Kind::Reduce | Kind::Send => (op.input.count(), 0),
-            Kind::Broadcast | Kind::Recv => (op.output.count(), 0),
+            Kind::Send => (op.input.count(), op.placement),
+            Kind::Recv => (op.output.count(), op.placement),
+            Kind::Reduce => (op.input.count(), 0),
+            Kind::Broadcast => (op.output.count(), 0),
             Kind::AllGather => (op.output.count(), digest(&op.output)),
             Kind::ReduceScatter => (op.input.count(), digest(&op.input)),
             Kind::Gather | Kind::Scatter | Kind::AllToAll | Kind::Barrier => (0, 0),
@@ -71,7 +73,9 @@ impl fmt::Display for Signature {
             }
             _ => write!(f, "{}({} x {}", self.kind, self.count, self.dtype)?,
         }
-        if self.splits != 0 {
+        if self.splits != 0 && self.kind.is_point_to_point() {
+            write!(f, ", after {} collectives that send and receive", self.splits)?;
+        } else if self.splits != 0 {
             let what = if self.kind == Kind::AllReduce { "peer memory" } else { "uneven parts" };
             write!(f, ", {what} #{:04x}", self.splits & 0xffff)?;
         }

@@ -59,9 +59,8 @@ impl Group {
         for op in ops.iter_mut() {
             op.validate(rank, size)?;
             epoch.check_method(op, size, call.place != Place::Host)?;
-            if op.kind == Kind::AllReduce && call.place != Place::Host {
-                op.placement = epoch.gpu.placement(op);
-            }
+            let may_be_shared = op.kind == Kind::AllReduce && call.place != Place::Host;
+            op.placement = if may_be_shared { epoch.gpu.placement(op) } else { 0 };
             if op.clobbers_input(rank, size) {
                 // SAFETY: the caller vouches for the input and the scratch space.
                 unsafe { epoch.copy_input(op, call) }?;

@@ -58,7 +58,7 @@ impl Channel {
                     algorithm.digest(),
                 ]
             }
-            _ => [count * dtype.size() as u64, tag as u64, 0, 0],
+            _ => [count * dtype.size() as u64, tag as u64, splits, 0],
         };
         words.iter().fold(digest, |digest, word| {
             (digest ^ word).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)

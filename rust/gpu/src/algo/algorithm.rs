@@ -33,6 +33,12 @@ pub trait Algorithm: Sync {
         false
     }
 
+    /// Whether it runs `op` as sends and receives on the link, where a caller's own could be taken
+    /// for them.
+    fn is_made_of_transfers(&self, _op: &Op) -> bool {
+        false
+    }
+
     /// The memory that it needs beside the operation's own, until the call ends.
     fn scratch_bytes(&self, _op: &Op, _member: &Member) -> usize {
         0

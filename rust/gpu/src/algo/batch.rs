@@ -22,6 +22,8 @@ pub struct Batch {
     entries: SmallVec<[Entry; 2]>,
     scratch_bytes: usize,
     on_peer_link: usize,
+    /// How many of its collectives run as sends and receives.
+    pub made_of_transfers: u64,
 }
 
 impl Batch {
@@ -31,6 +33,7 @@ impl Batch {
         self.entries.push(Entry { algorithm, offset: (bytes > 0).then_some(self.scratch_bytes) });
         self.scratch_bytes += bytes;
         self.on_peer_link += usize::from(algorithm.uses_peer_memory());
+        self.made_of_transfers += u64::from(algorithm.is_made_of_transfers(op));
     }
 
     pub fn scratch_bytes(&self) -> usize {

@@ -28,6 +28,10 @@ impl Native {
 }
 
 impl Algorithm for Native {
+    fn is_made_of_transfers(&self, op: &Op) -> bool {
+        matches!(op.kind, Kind::AllToAll | Kind::Gather | Kind::Scatter)
+    }
+
     fn scratch_bytes(&self, op: &Op, _: &Member) -> usize {
         match op.kind {
             // NCCL may pass a part on from where it has put it.

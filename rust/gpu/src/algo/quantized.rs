@@ -27,6 +27,10 @@ impl Algorithm for Quantized {
         Some(&SOURCE)
     }
 
+    fn is_made_of_transfers(&self, _: &Op) -> bool {
+        true
+    }
+
     fn scratch_bytes(&self, op: &Op, member: &Member) -> usize {
         Plan::new(op, member.rank, member.size, ROW).scratch_bytes()
     }

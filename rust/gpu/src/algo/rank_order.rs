@@ -83,6 +83,10 @@ impl Algorithm for RankOrder {
         Some(&SOURCE)
     }
 
+    fn is_made_of_transfers(&self, _: &Op) -> bool {
+        true
+    }
+
     fn scratch_bytes(&self, op: &Op, &Member { rank, size, .. }: &Member) -> usize {
         let count = share(op, &op.input, rank, size).count.min(piece_count(op, size));
         factors_bytes(size) + size * count.next_multiple_of(STRIDE_STEP) * op.dtype.size()

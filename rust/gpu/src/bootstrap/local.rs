@@ -2,6 +2,7 @@
 
 use super::crowding;
 use super::exchange::Bootstrap;
+use crate::device::Device;
 use crate::sys::GpuInfo;
 use rsccl_core::Result;
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,18 @@ pub struct PeerInfo {
     pub nccl_allows_sharing: bool,
     /// As many of the job's ranks as it knows to be on this host, in this group or not.
     pub ranks_on_host: usize,
+}
+
+impl PeerInfo {
+    pub fn of(device: &Device, ranks_on_host: usize) -> Result<Self> {
+        let is_asked = std::env::var("NCCL_MULTI_RANK_GPU_ENABLE").is_ok_and(|it| it == "1");
+        Ok(Self {
+            gpu: device.cuda.info()?,
+            nccl_host: std::env::var("NCCL_HOSTID").unwrap_or_default(),
+            nccl_allows_sharing: is_asked && device.nccl.version()? >= NCCL_WITH_SHARING,
+            ranks_on_host,
+        })
+    }
 }
 
 /// Equal on every rank.
@@ -40,14 +53,7 @@ pub struct LocalTopology {
 
 impl LocalTopology {
     pub fn discover(bootstrap: &Bootstrap, ranks_on_host: usize) -> Result<Self> {
-        let is_asked = std::env::var("NCCL_MULTI_RANK_GPU_ENABLE").is_ok_and(|it| it == "1");
-        let own = PeerInfo {
-            gpu: bootstrap.member.device.cuda.info()?,
-            nccl_host: std::env::var("NCCL_HOSTID").unwrap_or_default(),
-            nccl_allows_sharing: is_asked
-                && bootstrap.member.device.nccl.version()? >= NCCL_WITH_SHARING,
-            ranks_on_host,
-        };
+        let own = PeerInfo::of(bootstrap.member.device, ranks_on_host)?;
         let peers = bootstrap.gather("gpu", &own)?;
         let gpus: Vec<_> = peers.iter().map(|peer| peer.gpu.uuid).collect();
         crowding::warn_once(bootstrap.member, &gpus);

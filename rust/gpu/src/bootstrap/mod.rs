@@ -6,7 +6,5 @@ mod local;
 mod topology;
 
 pub use exchange::{Bootstrap, Member};
-pub use local::LocalTopology;
-#[cfg(test)]
-pub use local::PeerInfo;
+pub use local::{LocalTopology, PeerInfo};
 pub use topology::{Level, LinkKind, Topology};

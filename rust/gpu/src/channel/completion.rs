@@ -11,6 +11,7 @@ use std::time::Instant;
 impl Unmarked for Channel {
     fn mark(&self) -> Result<()> {
         let device = self.member.device;
+        self.peer_order.leave_default_stream()?;
         self.in_flight.mark(|| {
             let event = device.event(false)?;
             device.cuda.record(event.get(), Stream::DEFAULT).map(|()| event)
@@ -66,7 +67,7 @@ impl Channel {
     /// The watchdog's look at the channel.
     pub fn check(self: &Arc<Self>, now: Instant) -> Option<Symptom> {
         if self.in_flight.is_empty() && !self.replays.is_running() {
-            return None;
+            return self.replays.overdue_capture(now);
         }
         let retired = self.member.device.enter_in_background().and_then(|_entered| self.retire());
         if let Err(error) = retired {

@@ -7,9 +7,9 @@ use super::work::{SubWork, Work};
 use crate::algo::{Batch, Launcher, PeerAccess};
 use crate::link::Links;
 use crate::sys::{Event, Stream};
-use rsccl_core::{Op, Rank, Result, Signature};
+use rsccl_core::{Error, Op, Rank, Result, Signature};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
 
 /// A call on its way to one channel.
@@ -52,6 +52,9 @@ impl Channel {
         let (end, pending) = (end.event(), Pending { end, stream, signature, timeout, receipts });
 
         let Connection::Open(links) = &*self.connection.lock() else { return Err(self.closed()) };
+        if request.batch.made_of_transfers > 0 {
+            self.made_of_transfers.fetch_add(request.batch.made_of_transfers, Relaxed);
+        }
         if request.capture.is_some() {
             self.peer_order.before_capture()?;
         }
@@ -61,14 +64,15 @@ impl Channel {
         }
         let launch = |beacon| self.launch_in_turn(links, stream, request, beacon);
         if let Some(capture) = request.capture {
-            pending.receipts.iter().for_each(|receipt| self.group.journal.end(*receipt));
             let beacon = self.replays.enrol(capture, stream, (signature, timeout))?;
-            return self.between_events(stream, end, part, || {
-                match request.batch.uses_only_peer_memory() {
-                    true => launch(beacon),
-                    false => self.replays.bracket(stream, beacon, || launch(Beacon::default())),
-                }
-            });
+            let launch = || match request.batch.uses_only_peer_memory() {
+                true => launch(beacon),
+                false => self.replays.bracket(stream, beacon, || launch(Beacon::default())),
+            };
+            let capture = || self.between_events(stream, end, part, launch);
+            self.replays.while_capturing((signature, timeout), capture)?;
+            pending.receipts.iter().for_each(|receipt| self.group.journal.end(*receipt));
+            return Ok(());
         }
         self.in_flight.add(pending);
         self.between_events(stream, end, part, || launch(Beacon::default()))?;
@@ -85,8 +89,8 @@ impl Channel {
         Beacon { word: replay_word, number: replay_number }: Beacon,
     ) -> Result<()> {
         if !new_peers.is_empty() {
-            // On a stream of its own, because it must happen once even if the call is captured.
-            links.outermost().warm_up(self.member.device.stream(false)?.get(), new_peers)?;
+            let aside = self.warm_up_stream.get_or_init(|| self.member.device.stream(false));
+            links.outermost().warm_up(aside.as_ref().map_err(Error::clone)?.get(), new_peers)?;
         }
         let mut launcher = Launcher { member: self.member, stream, links, peer: None };
         if !batch.uses_peer_memory() && links.nccl_comm().is_some() {

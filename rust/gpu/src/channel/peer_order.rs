@@ -62,6 +62,12 @@ impl PeerOrder {
         self.record_last(&mut self.state.lock())
     }
 
+    /// Comes before the default stream takes other work, which later calls must not wait for.
+    pub fn leave_default_stream(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.last == Some(Stream::DEFAULT) { self.record_last(&mut state) } else { Ok(()) }
+    }
+
     /// Captures `launch`, so that each replay comes after all earlier calls and replays.
     pub fn captured(
         &self,

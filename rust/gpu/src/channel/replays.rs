@@ -15,6 +15,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+/// A call with its timeout.
+type Timed = (Signature, Duration);
+
 const SEEN: u32 = 1 << 31;
 
 /// Where a captured call shows that it is running, and what it writes there.
@@ -30,7 +33,7 @@ struct Branch {
     /// The graph holds a clone.
     word: Arc<Pooled<&'static AtomicU32>>,
     /// The distinct ones, numbered from one.
-    calls: Vec<(Signature, Duration)>,
+    calls: Vec<Timed>,
     seen_at: Option<Instant>,
 }
 
@@ -51,22 +54,24 @@ impl Branch {
 pub struct Replays {
     device: &'static Device,
     branches: Mutex<Vec<Branch>>,
+    /// The call that is being captured, and when the watchdog first saw it.
+    capturing: Mutex<Option<(Timed, Option<Instant>)>>,
     /// Each graph holds a clone.
     graphs: Arc<()>,
 }
 
 impl Replays {
     pub fn new(device: &'static Device) -> Self {
-        Self { device, branches: Mutex::default(), graphs: Arc::default() }
+        Self {
+            device,
+            branches: Mutex::default(),
+            capturing: Mutex::default(),
+            graphs: Arc::default(),
+        }
     }
 
     /// Notes that `stream`'s graph holds `call`.
-    pub fn enrol(
-        &self,
-        capture: u64,
-        stream: Stream,
-        call: (Signature, Duration),
-    ) -> Result<Beacon> {
+    pub fn enrol(&self, capture: u64, stream: Stream, call: Timed) -> Result<Beacon> {
         let is_this = |branch: &Branch| branch.of == (capture, stream);
         // The watchdog must not wait for the lock behind a call to the driver.
         if !self.branches.lock().iter().any(is_this) {
@@ -84,6 +89,21 @@ impl Replays {
             calls.len() - 1
         });
         Ok(Beacon { word: word.get().as_ptr() as usize, number: index as u32 + 1 })
+    }
+
+    /// Times `capture`, since NCCL blocks in a call that it must first connect for.
+    pub fn while_capturing(&self, call: Timed, capture: impl FnOnce() -> Result<()>) -> Result<()> {
+        *self.capturing.lock() = Some((call, None));
+        let captured = capture();
+        *self.capturing.lock() = None;
+        captured
+    }
+
+    pub fn overdue_capture(&self, now: Instant) -> Option<Symptom> {
+        let mut capturing = self.capturing.lock();
+        let ((call, timeout), since) = capturing.as_mut()?;
+        (now.saturating_duration_since(*since.get_or_insert(now)) >= *timeout)
+            .then(|| Symptom::stalled(DeviceKind::Gpu, *call, *timeout))
     }
 
     /// Captures `launch` between the two writes.

@@ -8,9 +8,10 @@ use crate::algo::Selector;
 use crate::bootstrap::{Bootstrap, Member, Topology};
 use crate::device::{Device, Pooled};
 use crate::link::{Links, PeerLink};
-use crate::sys::{Comm, Event};
+use crate::sys::{Comm, Event, Stream};
 use parking_lot::{Mutex, RwLock};
 use rsccl_core::{Error, ErrorKind, Rank, Result};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
 /// Why a channel is made.
@@ -51,6 +52,10 @@ pub struct Channel {
     pub peer_link: RwLock<Option<Result<Arc<PeerLink>>>>,
     pub(super) peer_order: PeerOrder,
     pub(super) inputs_ready: Pooled<Event>,
+    /// Runs the first exchange with new peers, which happens once even if their call is captured.
+    pub(super) warm_up_stream: OnceLock<Result<Pooled<Stream>>>,
+    /// How many collectives it has run as sends and receives.
+    pub made_of_transfers: AtomicU64,
     pub in_flight: InFlight,
     pub replays: Replays,
 }
@@ -81,6 +86,8 @@ impl Channel {
             peer_link: RwLock::default(),
             peer_order: PeerOrder::new(device, stream.get())?,
             inputs_ready: device.event(false)?,
+            warm_up_stream: OnceLock::new(),
+            made_of_transfers: AtomicU64::default(),
             in_flight: InFlight::default(),
             replays: Replays::new(device),
             stream,

@@ -13,24 +13,28 @@ type Make = Box<dyn Fn(i32) -> Result<&'static Device> + Send + Sync>;
 
 pub struct Devices {
     make: Make,
+    in_use: fn() -> Vec<i32>,
     opened: Mutex<Vec<&'static Device>>,
     ranks_on_host: AtomicUsize,
 }
 
 impl Devices {
-    pub fn new(make: Make) -> Self {
-        Self { make, opened: Mutex::default(), ranks_on_host: AtomicUsize::default() }
+    pub fn new(in_use: fn() -> Vec<i32>, make: Make) -> Self {
+        Self { make, in_use, opened: Mutex::default(), ranks_on_host: AtomicUsize::default() }
     }
 
     /// The real ones. Nothing is loaded until one is opened.
     pub fn of_process() -> &'static Self {
         static DEVICES: LazyLock<Devices> = LazyLock::new(|| {
-            Devices::new(Box::new(|ordinal| {
-                let nccl = Libnccl::get()?;
-                let cuda = Box::leak(Box::new(Driver::open(ordinal)?));
-                let kernels = Kernels::new(cuda, &Nvrtc, DiskCache::of_user());
-                Ok(Device::new(ordinal, cuda, nccl, kernels))
-            }))
+            Devices::new(
+                Driver::in_use,
+                Box::new(|ordinal| {
+                    let nccl = Libnccl::get()?;
+                    let cuda = Box::leak(Box::new(Driver::open(ordinal)?));
+                    let kernels = Kernels::new(cuda, &Nvrtc, DiskCache::of_user());
+                    Ok(Device::new(ordinal, cuda, nccl, kernels))
+                }),
+            )
         });
         &DEVICES
     }
@@ -47,6 +51,11 @@ impl Devices {
 
     pub fn opened(&self) -> Vec<&'static Device> {
         self.opened.lock().clone()
+    }
+
+    /// Those on which anyone in the process has a context.
+    pub fn in_use(&self) -> Vec<i32> {
+        (self.in_use)()
     }
 
     /// The most ranks that any of the process's groups has on this host. They may share its GPUs.

@@ -62,6 +62,19 @@ pub struct Driver {
 }
 
 impl Driver {
+    /// The devices whose primary context exists. It does not start the driver.
+    pub fn in_use() -> Vec<i32> {
+        let is_active = |&ordinal: &i32| {
+            let (mut device, mut flags, mut active) = (0, 0, 0);
+            call!(cuDeviceGet(&mut device, ordinal)).is_ok()
+                && call!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)).is_ok()
+                && active != 0
+        };
+        let mut count = 0;
+        call!(cuDeviceGetCount(&mut count))
+            .map_or(Vec::new(), |()| (0..count).filter(is_active).collect())
+    }
+
     pub fn open(ordinal: i32) -> Result<Self> {
         let (mut device, mut context, mut major, mut minor) = (0, null_mut(), 0, 0);
         call!(cuInit(0))?;
@@ -360,8 +373,10 @@ impl Cuda for Driver {
         let (mut spare, bytes) = (0, whole_pages(bytes));
         outside_capture(|| {
             // Freeing waits for the device. Unlike `cuCtxSynchronize`, it breaks no capture.
-            call!(cuMemAlloc_v2(&mut spare, 1))?;
-            call!(cuMemFree_v2(spare))?;
+            match call!(cuMemAlloc_v2(&mut spare, 1)) {
+                Ok(()) => call!(cuMemFree_v2(spare))?,
+                Err(_out_of_memory) => call!(cuCtxSynchronize())?,
+            }
             addresses.iter().try_for_each(|&addr| {
                 call!(cuMemUnmap(addr as _, bytes))?;
                 call!(cuMemAddressFree(addr as _, bytes))

@@ -48,7 +48,11 @@ pub trait Binding: Sized {
 }
 
 macro_rules! bindings {
-    () => {};
+    () => {
+        impl<R> Binding for unsafe fn() -> R {
+            type InC = unsafe extern "C" fn() -> R;
+        }
+    };
     ($first:ident $($rest:ident)*) => {
         impl<R, $first, $($rest),*> Binding for unsafe fn($first, $($rest),*) -> R {
             type InC = unsafe extern "C" fn($first, $($rest),*) -> R;

@@ -15,7 +15,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(60);
 /// Where the ranks are, which decides their links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
-    /// Two ranks a host, over NCCL.
+    /// Two ranks a host, over NCCL. Only here does nobody but rsccl use the GPUs.
     Hosts,
     /// One host with a GPU for each rank: NCCL, and peer memory for a call that asks.
     Gpus,
@@ -23,13 +23,15 @@ pub enum Layout {
     SharedGpu,
     /// One GPU under MPS: mailboxes, and peer memory for all-reduces.
     Mps,
+    /// Two ranks a host, who share its GPU. Only pairs can connect.
+    SharedGpus,
 }
 
 pub const LAYOUTS: [Layout; 4] = [Layout::Hosts, Layout::Gpus, Layout::SharedGpu, Layout::Mps];
 
-/// A journal that counts the operations which have begun and not ended well.
+/// A journal that counts the operations which have begun and not ended well, and lists all.
 #[derive(Default)]
-struct Unfinished(Mutex<usize>);
+struct Unfinished(Mutex<usize>, Mutex<Vec<Signature>>);
 
 impl Supervisor for Unfinished {
     fn diagnose(&self, symptom: Symptom) -> Error {
@@ -38,7 +40,8 @@ impl Supervisor for Unfinished {
 }
 
 impl Journal for Unfinished {
-    fn begin(&self, _: &Op, _: Duration) -> u64 {
+    fn begin(&self, op: &Op, _: Duration) -> u64 {
+        self.1.lock().push(Signature::of(op));
         *self.0.lock() += 1;
         0
     }
@@ -79,9 +82,13 @@ impl Job {
         planted: Option<Planted>,
     ) -> Self {
         let gpu = StandIn::new(seed, planted);
+        let in_use = if layout == Layout::Hosts { Vec::new } else { || vec![0] };
         let process = |rank| {
-            let shares = matches!(layout, Layout::SharedGpu | Layout::Mps);
-            let uuid = if shares { 0 } else { rank as u128 };
+            let uuid = match layout {
+                Layout::Hosts | Layout::Gpus => rank as u128,
+                Layout::SharedGpu | Layout::Mps => 0,
+                Layout::SharedGpus => rank as u128 / 2,
+            };
             let process = Process::new(gpu, rank, uuid, layout == Layout::Mps);
             let open = move |ordinal| {
                 Ok(Device::new(
@@ -91,8 +98,12 @@ impl Job {
                     Kernels::new(process, process, DiskCache(None)),
                 ))
             };
-            let host = if layout == Layout::Hosts { rank as u32 / 2 } else { 0 };
-            (rank, host, &*Box::leak(Box::new(Devices::new(Box::new(open)))))
+            let host = if matches!(layout, Layout::Hosts | Layout::SharedGpus) {
+                rank as u32 / 2
+            } else {
+                0
+            };
+            (rank, host, &*Box::leak(Box::new(Devices::new(in_use, Box::new(open)))))
         };
         Self::of(gpu, (0..size).map(process).collect(), config)
     }
@@ -261,6 +272,11 @@ impl Member {
 
     pub fn ran(&self) -> Vec<&'static str> {
         self.gpu.world().ran(self.process)
+    }
+
+    /// What the other ranks would compare their calls with.
+    pub fn signatures(&self) -> Vec<String> {
+        self.unfinished.1.lock().iter().map(Signature::to_string).collect()
     }
 
     pub fn unfinished(&self) -> usize {

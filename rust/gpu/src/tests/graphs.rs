@@ -148,3 +148,16 @@ fn the_marker_stays_off_the_default_stream_while_that_would_break_a_capture() {
     me.gpu.paused().blocks_default_stream = false;
     assert!(poll_for(TIMEOUT, has_ended) && me.gpu.paused().memory.faults.is_empty());
 }
+
+#[test]
+fn a_call_that_blocks_while_it_is_captured_times_out() {
+    let (me, start) = (Job::alone(&["launch"]), Instant::now());
+    let op = me.op(Kind::AllReduce, None);
+    std::thread::scope(|scope| {
+        scope.spawn(|| drop(me.capture(|| drop(me.try_submit(&[op], Mode::Inline, TIMEOUT)))));
+        assert!(poll_for(TIMEOUT, || !me.gpu.paused().launching.is_empty()));
+        assert_eq!((me.transport.check(start), me.unfinished()), (None, 1));
+        me.transport.fail(&me.transport.check(start + TIMEOUT).unwrap().into_error());
+        me.transport.abort();
+    });
+}

@@ -89,3 +89,16 @@ fn the_last_call_on_the_default_stream_ends_or_times_out_by_itself() {
     assert_eq!(me.transport.check(start), None);
     assert!(me.transport.check(start + TIMEOUT).is_some());
 }
+
+#[test]
+fn a_call_on_a_side_stream_does_not_wait_for_a_receive_on_the_default_one() {
+    let mut job = Job::new(Layout::Mps, 2);
+    job.ranks[0].caller = Stream::DEFAULT;
+    job.each(Member::all_reduce);
+    let me = &mut job.ranks[0];
+    me.run(me.op(Kind::Recv, Some(1)));
+    me.caller = OTHER;
+    job.each(Member::all_reduce);
+    job.ranks[1].run(job.ranks[1].op(Kind::Send, Some(0)));
+    assert_eq!(job.finish(), Ok(()));
+}

@@ -3,7 +3,9 @@
 use super::collectives::{COUNT, expect, part, two_sums};
 use super::fixture::*;
 use crate::Mode;
+use crate::device::poll_for;
 use rsccl_core::*;
+use std::time::Duration;
 
 impl Member {
     fn send(&self, to: Rank) -> Op {
@@ -38,7 +40,9 @@ fn a_first_receive_is_on_its_stream_when_it_returns_whatever_its_sender_is_doing
     for layout in LAYOUTS {
         let job = Job::new(layout, 2);
         let (me, sender) = (&job.ranks[0], &job.ranks[1]);
-        sender.device();
+        if layout == Layout::Hosts {
+            sender.device();
+        }
         let inbox = me.post(&[me.recv(1)], false);
         assert!(!job.gpu.world().is_idle(0), "{layout:?}");
         sender.run(sender.send(0));
@@ -149,6 +153,70 @@ fn a_call_on_another_gpu_than_a_peer_has_connected_to_is_refused() {
     job.ranks[0].post(&[job.ranks[0].recv(1)], false);
     let refusal = job.ranks[1].transport.channels.get(1, Some(0)).err().unwrap();
     assert!(refusal.message.contains("have connected to GPU 0"), "{refusal}");
+}
+
+#[test]
+fn a_transfer_on_the_groups_communicator_is_compared_with_its_place_among_all_to_alls() {
+    let job = Job::new(Layout::Gpus, 2);
+    ring(&job, |_| true);
+    job.each(|me| {
+        let all_to_all =
+            || me.run(apart(Kind::AllToAll, me.buffer(2 * COUNT), me.buffer(2 * COUNT)));
+        (me.rank == 1).then(all_to_all);
+        me.post(&[me.send(1 - me.rank), me.recv(1 - me.rank)], true);
+        (me.rank == 0).then(all_to_all);
+    });
+    assert_eq!(job.ranks[0].signatures()[2], "send(5 x float32, to rank 1, tag 0)");
+    let receive =
+        "recv(5 x float32, after 1 collectives that send and receive, from rank 0, tag 0)";
+    assert_eq!(job.ranks[1].signatures()[4], receive);
+}
+
+#[test]
+fn first_batches_do_without_a_communicator_that_nccl_would_refuse() {
+    let job = Job::new(Layout::SharedGpus, 4);
+    ring(&job, |_| true);
+    assert!(job.ranks.iter().all(|me| me.transport.channels.find(0, None).is_none()));
+}
+
+#[test]
+fn a_bystander_keeps_its_promise_to_connect_before_it_leaves() {
+    let job = Job::new(Layout::Gpus, 3);
+    job.gpu.paused().held.insert("connect");
+    let inboxes = job.each(|me| match me.rank {
+        2 => {
+            assert!(poll_for(TIMEOUT, || me.transport.channels.find(0, None).is_some()));
+            std::thread::scope(|scope| {
+                let leaving = scope.spawn(|| me.transport.settle(TIMEOUT, true, &|| false));
+                assert!(!poll_for(Duration::from_millis(50), || leaving.is_finished()));
+                me.release("connect");
+            });
+            Vec::new()
+        }
+        rank => me.post(&[me.send(1 - rank), me.recv(1 - rank)], true),
+    });
+    let wanted = |rank| if rank < 2 { part(1 - rank, rank) } else { Vec::new() };
+    assert_eq!(expect(&job, &inboxes, wanted), Ok(()));
+}
+
+#[test]
+fn single_receives_find_what_a_rank_that_has_left_sent_in_a_batch() {
+    let job = Job::new(Layout::Gpus, 2);
+    ring(&job, |_| true);
+    let (sender, me) = (&job.ranks[0], &job.ranks[1]);
+    sender.post(&[sender.send(1), sender.send(1)], true);
+    sender.transport.settle(Duration::ZERO, false, &|| false);
+    sender.transport.group.side_channel.listen("gpu/pairs", Box::new(|_, _| ()));
+    let inboxes = [Vec::new(), me.post(&[me.recv(0), me.recv(0)], false)];
+    assert_eq!(expect(&job, &inboxes, |rank| part(0, 1).repeat(2 * rank)), Ok(()));
+}
+
+#[test]
+fn a_process_with_two_gpus_connects_in_the_background_on_the_groups() {
+    let job = Job::new(Layout::Gpus, 3);
+    two_sums(&job, false).unwrap();
+    job.each(|me| me.transport.group.devices.open(1).map(drop).unwrap());
+    ring(&job, |_| false);
 }
 
 #[test]

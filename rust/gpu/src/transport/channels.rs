@@ -1,14 +1,16 @@
 //! A group's channels: finds or makes the one for a device and a peer.
 
+use super::submission::Submission;
 use crate::channel::{Channel, GroupContext, Origin, connect};
 use crate::device::{Device, poll_until};
 use parking_lot::Mutex;
 use rsccl_core::{DeviceKind, Error, Interrupt, Op, Rank, Result, Signature, Symptom};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 const DEVICE_POLL: Duration = Duration::from_millis(10);
+const BEFORE_GUESSING: Duration = Duration::from_millis(if cfg!(test) { 50 } else { 1000 });
 
 pub struct Channels {
     pub group: Arc<GroupContext>,
@@ -48,8 +50,8 @@ impl Channels {
         if let Some(unused) = earlier.iter().find(|channel| channel.is_only_for_a_peer()) {
             return Err(Error::unsupported(format_args!(
                 "this call is on GPU {ordinal}, but the group's other ranks have connected to GPU \
-                 {}, the only one that this process had used; give a process that uses several a \
-                 `device_id` for each group",
+                 {}, which this process was using; keep each group to one GPU, and name it as the \
+                 group's `device_id`",
                 unused.member.device.ordinal
             )));
         }
@@ -64,19 +66,34 @@ impl Channels {
 
     /// Waits until it is clear which GPU this rank's calls will be on, or the group ends.
     pub fn await_own_device(&self) -> Option<&'static Device> {
-        while !self.is_closing.load(Relaxed) && self.group.failure.get().is_none() {
-            match self.group.devices.opened()[..] {
-                [] => std::thread::sleep(DEVICE_POLL),
-                [only] => return Some(only),
-                _ => break,
+        let (devices, start) = (self.group.devices, Instant::now());
+        while !self.refuses_requests() && self.group.failure.get().is_none() {
+            let mut known: Vec<_> = devices.opened().iter().map(|device| device.ordinal).collect();
+            // These say less, so the program gets time to make a call of its own first.
+            if known.len() != 1 && start.elapsed() >= BEFORE_GUESSING {
+                known = match known.is_empty() {
+                    true => devices.in_use(),
+                    false => {
+                        self.all().iter().map(|channel| channel.member.device.ordinal).collect()
+                    }
+                };
+                known.dedup();
             }
+            if let [only] = known[..] {
+                return devices.open(only).ok();
+            }
+            std::thread::sleep(DEVICE_POLL);
         }
         None
     }
 
     /// Connects nothing more at a peer's request.
     pub fn refuse_requests(&self) {
-        self.is_closing.store(true, Relaxed);
+        self.is_closing.store(true, SeqCst);
+    }
+
+    pub fn refuses_requests(&self) -> bool {
+        self.is_closing.load(SeqCst)
     }
 
     pub fn all(&self) -> Vec<Arc<Channel>> {
@@ -102,6 +119,18 @@ impl Channels {
             return Err(self.group.journal.diagnose(stalled));
         }
         self.group.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Waits until `is_done`, for at most `limit` and half the call's time. Says whether it came true.
+    pub fn wait_a_while(
+        &self,
+        limit: Duration,
+        call: &Submission,
+        is_done: impl Fn() -> bool,
+    ) -> Result<bool> {
+        let is_over = || is_done() || self.group.failure.get().is_some();
+        let waited = poll_until(limit.min(call.timeout / 2), call.interrupt, is_over);
+        waited.map_err(|error| self.group.report(error))
     }
 
     /// The channel of the collectives, once it is open. All ranks call it if there is none yet.

@@ -1,10 +1,12 @@
 //! The entry: routes a batch to channels, and ends a group.
 
 mod channels;
+mod notices;
 mod pair_state;
 mod pairs;
 mod peer_memory;
 mod registration;
+mod roll_call;
 mod routing;
 mod selection;
 mod shutdown;

@@ -15,13 +15,14 @@ use rsccl_core::{Error, Interrupt, Kind, Op, Rank, Result, Roster, SideChannel};
 use smallvec::{SmallVec, smallvec};
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// Makes no CUDA call until it is first given a device, or a peer's call needs it to.
 pub struct Transport {
     pub(crate) group: Arc<GroupContext>,
     pub(crate) channels: Arc<Channels>,
-    pairs: Arc<Pairs>,
+    pub(super) pairs: Arc<Pairs>,
 }
 
 impl Transport {
@@ -82,18 +83,28 @@ impl Transport {
         let mut routes = self.pairs.route(&transfers, call, is_captured)?.into_iter();
         // All ranks launch their channels in one order, so that none can hold up another in a circle.
         let (mut by_channel, mut new_peers) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        let shared = self.channels.find(call.device, None);
+        let collectives = shared.map_or(0, |channel| channel.made_of_transfers.load(Relaxed));
         for op in ops {
             let route = if op.kind.is_point_to_point() { routes.next() } else { None };
             new_peers.extend(op.peer.filter(|_| route == Some(Route::FirstShared)));
             let pair = op.peer.filter(|_| route == Some(Route::Own));
-            by_channel.entry(pair).or_default().push(op.clone());
+            // Ends that order it differently among such collectives would get each other's data.
+            let placement =
+                if route.is_some() && pair.is_none() { collectives } else { op.placement };
+            by_channel.entry(pair).or_default().push(Op { placement, ..op.clone() });
         }
-        let shares = by_channel
-            .iter()
-            .map(|(pair, ops)| Ok((self.channels.get(call.device, *pair)?, &ops[..])));
-        // The routes are taken, and the peers count on them.
-        let shares =
-            shares.collect::<Result<Vec<_>>>().map_err(|error| self.group.report(error))?;
+        let mut shares = Vec::new();
+        for (pair, ops) in &by_channel {
+            // The routes are taken, and the peers count on them.
+            let channel =
+                self.channels.get(call.device, *pair).map_err(|it| self.group.report(it))?;
+            if self.pairs.connects_in_turn {
+                let is_open = || !channel.is_connecting();
+                self.channels.wait_until(&ops[0], call.timeout, call.interrupt, is_open)?;
+            }
+            shares.push((channel, &ops[..]));
+        }
         let work =
             self.dispatch(&shares, &new_peers, &Submission { mode: Mode::Async, ..*call })?;
         if let Some(work) = work.as_ref().filter(|_| call.mode != Mode::Async) {
@@ -120,8 +131,11 @@ impl Transport {
         for (part, (channel, ops)) in shares.iter().enumerate() {
             let mut receipts = Receipts::new();
             ops.iter().for_each(|op| receipts.push(self.group.journal.begin(op, call.timeout)));
-            let is_open = || !channel.is_connecting();
-            self.channels.wait_until(&ops[0], call.timeout, call.interrupt, is_open)?;
+            // No share may be running if the wait for a later one's link fails the call.
+            for (channel, ops) in if part == 0 { shares } else { &[] } {
+                let is_open = || !channel.is_connecting();
+                self.channels.wait_until(&ops[0], call.timeout, call.interrupt, is_open)?;
+            }
             let mut batch = Batch::default();
             self.select(channel, ops, call, &mut batch)?.inspect_err(|_| {
                 receipts.iter().for_each(|receipt| self.group.journal.end(*receipt));

@@ -22,7 +22,7 @@ impl Transport {
     /// Waits for the work in flight: for as long as it takes where `patient` and a stream of the
     /// caller's relies on it, else for `grace`. Says whether all of it finished.
     pub fn settle(&self, grace: Duration, patient: bool, interrupt: Interrupt) -> bool {
-        self.channels.refuse_requests();
+        self.pairs.leave();
         let channels = self.channels.all();
         let has_failed = || self.group.failure.get().is_some();
         let all = |is_done: &dyn Fn(&Channel) -> bool| {
