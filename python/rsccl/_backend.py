@@ -23,7 +23,11 @@ def create(group: Any, pg_options: object) -> native.Backend:
     _options.check_variables()
     options = _options.translate(pg_options)
     native.hint_next_group(*_hints.for_next_group(group.store))
-    return native.Backend._join(_replace.served_name(), group, options)
+    try:
+        return native.Backend._join(_replace.served_name(), group, options)
+    finally:
+        # The hints hold the store, and the engine can let go of that only with the GIL.
+        native.hint_next_group(None, None)
 
 
 @functools.cache

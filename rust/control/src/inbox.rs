@@ -6,10 +6,13 @@ use rsccl_core::{Listener, Rank};
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
+/// A blob's sender and key.
+type Address = (Rank, String);
+
 #[derive(Default)]
 pub struct Inbox {
     /// No queue is empty.
-    queues: Mutex<HashMap<(Rank, String), VecDeque<Vec<u8>>>>,
+    queues: Mutex<HashMap<Address, VecDeque<Vec<u8>>>>,
     arrived: Condvar,
     /// Locked first.
     listeners: Mutex<HashMap<String, Listener>>,

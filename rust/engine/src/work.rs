@@ -9,9 +9,10 @@ use rsccl_core::{
     Completion, DeviceKind, Done, Error, Outcome, Result, Signature, Supervisor, Symptom,
 };
 use rsccl_gpu::Stream;
+use rsccl_net::clock;
 use smallvec::SmallVec;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(20);
 /// How long before a wait runs out the other ranks are asked why, so that the error can say.
@@ -110,10 +111,10 @@ impl Work {
     /// As [`wait`](Self::wait), except that running out of `limit` fails nothing. The work then goes
     /// on, and may still use its buffers.
     pub fn wait_for(&self, limit: Duration) -> Result<Done> {
-        let (member, start) = (&self.epoch.member, Instant::now());
+        let (member, start) = (&self.epoch.member, clock::now());
         let now_and_then = || {
             self.record_wait(true);
-            if limit >= ASK_AHEAD && limit.saturating_sub(start.elapsed()) < ASK_AHEAD {
+            if limit >= ASK_AHEAD && limit.saturating_sub(clock::since(start)) < ASK_AHEAD {
                 member.ask_why();
             }
         };
@@ -160,9 +161,9 @@ impl Work {
             return Ok(Some(outcome));
         }
         self.epoch.check_process()?;
-        let start = Instant::now();
+        let start = clock::now();
         loop {
-            let left = limit.saturating_sub(start.elapsed());
+            let left = limit.saturating_sub(clock::since(start));
             let outcome = self.wait_briefly(left.min(INTERRUPT_PERIOD));
             if outcome.is_some() || left.is_zero() {
                 return Ok(outcome);

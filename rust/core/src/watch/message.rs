@@ -1,7 +1,6 @@
 //! What ranks tell each other. Both ends run the same version of rsccl, so the layout is free.
 
 use super::audit::{CallLog, Channel, Summary};
-use super::router::Packet;
 use super::{Activity, Candidate, JobStatus, NumberedCall, Report, Silence, Stack, Transfers};
 use crate::{Error, Rank};
 use serde::{Deserialize, Serialize};
@@ -82,6 +81,18 @@ pub struct GroupInfo {
 pub struct Blob {
     pub key: String,
     pub bytes: Vec<u8>,
+}
+
+/// A message on its way between two ranks that have no link.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Packet {
+    pub(super) from: Rank,
+    pub(super) to: Rank,
+    /// Chooses the route.
+    pub(super) attempt: u32,
+    /// The message's place in its stream. Without a message, how many have arrived.
+    pub(super) number: u64,
+    pub(super) message: Option<Message>,
 }
 
 /// Everything that a rank did before it left.

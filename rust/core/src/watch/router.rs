@@ -5,27 +5,16 @@
 //! ends number and acknowledge what they exchange, and a message that is sent again goes another
 //! way.
 
+use super::message::Packet;
 use super::overlay::Overlay;
 use super::{Environment, Message};
 use crate::Rank;
-use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 /// How long the first attempt gets. Each later one gets twice that of the one before.
 const RESEND_AFTER: Duration = Duration::from_millis(200);
 const MOST_DOUBLINGS: u32 = 5;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Packet {
-    from: Rank,
-    to: Rank,
-    /// Chooses the route.
-    attempt: u32,
-    /// The message's place in its stream. Without a message, how many have arrived.
-    number: u64,
-    message: Option<Message>,
-}
 
 /// What a peer has yet to acknowledge.
 struct Pending {
