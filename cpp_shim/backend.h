@@ -94,7 +94,7 @@ class Backend final : public c10d::Backend {
   // Does nothing after the first call for a device. All ranks call it together.
   void publishComm(c10::DeviceIndex index);
 
-  struct Manner {
+  struct CallOptions {
     c10d::OpType type;
     bool isAsync;
     Milliseconds timeout = c10d::kUnsetTimeout;
@@ -103,17 +103,18 @@ class Backend final : public c10d::Backend {
   };
 
   // Submits the operations, or adds them to the batch that this thread is coalescing.
-  WorkPtr run(c10::ArrayRef<Operation> operations, const Manner& manner);
+  WorkPtr run(c10::ArrayRef<Operation> operations, const CallOptions& callOptions);
 
  private:
   void connect(at::Device device);
   std::optional<at::Device> deviceToConnect(const c10d::BarrierOptions&);
-  WorkPtr runNow(c10::ArrayRef<Operation> operations, const Manner& manner);
+  WorkPtr runNow(c10::ArrayRef<Operation> operations, const CallOptions& callOptions);
   void add(Batch& batch, c10::ArrayRef<Operation> operations) const;
-  WorkPtr submit(Batch& batch, const Manner& manner);
-  WorkPtr submitLogged(Batch& batch, Manner manner);
-  WorkPtr submitProfiled(Batch& batch, const Manner& manner, at::StepCallbacks callbacks);
-  WorkPtr launch(Batch& batch, const Manner& manner, std::unique_ptr<at::RecordFunction> range);
+  WorkPtr submit(Batch& batch, const CallOptions& callOptions);
+  WorkPtr submitLogged(Batch& batch, CallOptions callOptions);
+  WorkPtr submitProfiled(Batch& batch, const CallOptions& callOptions, at::StepCallbacks callbacks);
+  WorkPtr launch(Batch& batch, const CallOptions& callOptions,
+                 std::unique_ptr<at::RecordFunction> range);
   void callHookAfter(Work& work);
   std::optional<Batch> takeCoalesced();
   void keepCoalesced(Batch batch);

@@ -33,9 +33,9 @@ rust::Slice<const int64_t> slice(at::IntArrayRef numbers) {
 
 }  // namespace
 
-void Holdings::copyBack() const {
-  for (const auto& [output, standIn] : standIns) {
-    copyValues(output, standIn);
+void StashedTensors::copyBack() const {
+  for (const auto& [output, staging] : staged) {
+    copyValues(output, staging);
   }
 }
 
@@ -67,8 +67,8 @@ void Batch::add(const Operation& operation) {
     }
   }
   const bool hasOutputs = !outputs.empty();
-  holdings.results.append((hasOutputs ? outputs : inputs).begin(),
-                          (hasOutputs ? outputs : inputs).end());
+  stashed.results.append((hasOutputs ? outputs : inputs).begin(),
+                         (hasOutputs ? outputs : inputs).end());
   descriptors.push_back(descriptor);
 }
 
@@ -114,25 +114,25 @@ size_t Batch::addressOf(const Operation& operation, const at::Tensor& tensor, Us
                                                               : tensor.mutable_data_ptr());
   const bool isAligned = (addr & (std::min<size_t>(tensor.itemsize(), 8) - 1)) == 0;
   if (isContiguous && isAligned && !tensor.is_conj() && !tensor.is_neg()) {
-    (use == Use::Read ? holdings.otherMemory : holdings.resultMemory).push_back(tensor.storage());
+    (use == Use::Read ? stashed.otherMemory : stashed.resultMemory).push_back(tensor.storage());
     return addr;
   }
-  const auto standIn = at::empty(tensor.sizes(), tensor.options());
+  const auto staging = at::empty(tensor.sizes(), tensor.options());
   if (use != Use::Read) {
     RSCCL_REQUIRE(!ffi::overlaps_itself(slice(tensor.sizes()), slice(tensor.strides())),
                   "an output of shape ", tensor.sizes(), " and strides ", tensor.strides(),
                   " overlaps itself; clone() it first");
-    holdings.standIns.emplace_back(tensor.tensor_data(), standIn);
-    holdings.resultMemory.push_back(tensor.storage());
+    stashed.staged.emplace_back(tensor.tensor_data(), staging);
+    stashed.resultMemory.push_back(tensor.storage());
     if (tensor.is_cuda()) {
-      loadCopyKernels(tensor, standIn);
+      loadCopyKernels(tensor, staging);
     }
   }
   if (use != Use::Write) {
-    copyValues(standIn, tensor);
+    copyValues(staging, tensor);
   }
-  holdings.otherMemory.push_back(standIn.storage());
-  return reinterpret_cast<size_t>(standIn.mutable_data_ptr());
+  stashed.otherMemory.push_back(staging.storage());
+  return reinterpret_cast<size_t>(staging.mutable_data_ptr());
 }
 
 void Batch::setFactor(ffi::Descriptor& descriptor, const c10d::ReduceOp& reduce,
@@ -146,7 +146,7 @@ void Batch::setFactor(ffi::Descriptor& descriptor, const c10d::ReduceOp& reduce,
   } else if (factor.is_cuda() && factor.device() == device && c10::elementSize(real) > 1) {
     // Reading it here would wait for the GPU.
     const auto converted = factor.detach().to(real);
-    holdings.otherMemory.push_back(converted.storage());
+    stashed.otherMemory.push_back(converted.storage());
     descriptor.factor_addr = reinterpret_cast<size_t>(converted.const_data_ptr());
   } else {
     descriptor.factor = factor.item<double>();
@@ -155,8 +155,8 @@ void Batch::setFactor(ffi::Descriptor& descriptor, const c10d::ReduceOp& reduce,
 
 size_t Batch::allocate(size_t bytes) const {
   const auto options = at::TensorOptions(at::kByte).device(device.value_or(at::kCPU));
-  holdings.otherMemory.push_back(at::empty({static_cast<int64_t>(bytes)}, options).storage());
-  return reinterpret_cast<size_t>(holdings.otherMemory.back().mutable_data());
+  stashed.otherMemory.push_back(at::empty({static_cast<int64_t>(bytes)}, options).storage());
+  return reinterpret_cast<size_t>(stashed.otherMemory.back().mutable_data());
 }
 
 }  // namespace rsccl

@@ -1,5 +1,5 @@
 // Turns the tensors of one call into descriptors. The engine sees only contiguous memory, so any
-// other tensor is stood in for by a copy.
+// other tensor is staged through a copy.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -43,16 +43,16 @@ struct Operation {
 
 // What a call needs until it is over. A tensor can be given other memory meanwhile, as by
 // `x.data = other`, so it is the storages that keep the memory alive.
-struct Holdings {
-  // Gives the outputs that had stand-ins their values.
+struct StashedTensors {
+  // Gives the staged outputs their values.
   void copyBack() const;
 
   Tensors results;
   Storages resultMemory;
-  // That of the inputs, the stand-ins and the scratch space.
+  // That of the inputs, the staging copies and the scratch space.
   Storages otherMemory;
-  // For each output that has a stand-in, a view of it as it was passed, and the stand-in.
-  c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 0> standIns;
+  // For each staged output, a view of it as it was passed, and its staging copy.
+  c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 0> staged;
 };
 
 class Batch final : public ffi::Scratch {
@@ -64,7 +64,7 @@ class Batch final : public ffi::Scratch {
   c10::SmallVector<ffi::Span, 2> spans;
   // That of the tensors, if there are any.
   std::optional<c10::Device> device;
-  mutable Holdings holdings;
+  mutable StashedTensors stashed;
   // What torch's flight recorder has yet to see.
   std::vector<LoggedOperation> logged;
   // For the profiler.

@@ -27,9 +27,9 @@ void copyValues(const at::Tensor& to, const at::Tensor& from) {
   }
 }
 
-void loadCopyKernels(const at::Tensor& output, const at::Tensor& standIn) {
+void loadCopyKernels(const at::Tensor& output, const at::Tensor& staging) {
   if (isLazy(output)) {
-    copyValues(standIn, output);  // Conjugating and negating are their own inverses.
+    copyValues(staging, output);  // Conjugating and negating are their own inverses.
   }
   // A bit for each device. All sizes load at once, since this call may hold up the next one's.
   static std::atomic<uint64_t> loaded;

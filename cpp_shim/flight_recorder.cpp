@@ -57,10 +57,10 @@ std::shared_ptr<FlightLog> flightLogFor(const ffi::Group&) {
 
 // Torch makes the entries. It learns of a call's end from the work, and without one it would show
 // every blocking call as hung.
-Backend::WorkPtr Backend::submitLogged(Batch& batch, Manner manner) {
+Backend::WorkPtr Backend::submitLogged(Batch& batch, CallOptions callOptions) {
   batch.logged.clear();
-  manner.wantsWork = true;
-  return submit(batch, manner);
+  callOptions.wantsWork = true;
+  return submit(batch, callOptions);
 }
 
 #else
@@ -227,14 +227,14 @@ std::shared_ptr<FlightLog> flightLogFor(const ffi::Group& group) {
   return std::make_shared<FlightLog>(*torch);
 }
 
-Backend::WorkPtr Backend::submitLogged(Batch& batch, Manner manner) {
-  const auto timeout = manner.timeout.count() < 0 ? options_->timeout : manner.timeout;
+Backend::WorkPtr Backend::submitLogged(Batch& batch, CallOptions callOptions) {
+  const auto timeout = callOptions.timeout.count() < 0 ? options_->timeout : callOptions.timeout;
   const auto entries = flightLog_->begin(*this, std::exchange(batch.logged, {}), timeout);
   // A blocking CUDA call returns before it has run, and only its work tells when it has.
-  manner.wantsWork |= batch.device && batch.device->is_cuda();
+  callOptions.wantsWork |= batch.device && batch.device->is_cuda();
   WorkPtr work;
   try {
-    work = submit(batch, manner);
+    work = submit(batch, callOptions);
   } catch (...) {
     // A call that was refused holds nobody up.
     if (group_->is_usable()) {

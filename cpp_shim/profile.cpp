@@ -38,11 +38,11 @@ std::pair<int, int> spacingOf(const std::vector<uint64_t>& ranks) {
 }  // namespace
 
 // Trace analysers read a call's group and sizes from the event that torch's nccl backend emits.
-Backend::WorkPtr Backend::submitProfiled(Batch& batch, const Manner& manner,
+Backend::WorkPtr Backend::submitProfiled(Batch& batch, const CallOptions& callOptions,
                                          at::StepCallbacks callbacks) {
   const auto& first = batch.descriptors[0];
   const std::string name(ffi::operation_name(first.kind));
-  const auto& results = batch.holdings.results;
+  const auto& results = batch.stashed.results;
   const auto& shown = batch.readOnly.empty() ? results : batch.readOnly;
   const std::vector<at::Tensor> inputs(shown.begin(), shown.end());
   const std::vector<at::Tensor> outputs(results.begin(), results.end());
@@ -65,7 +65,7 @@ Backend::WorkPtr Backend::submitProfiled(Batch& batch, const Manner& manner,
   range->_setAsync();
   range->before(name_ + ":" + (takesAnySource ? "recvAnySource" : name),
                 c10::ArrayRef<const c10::IValue>(values.data(), values.size()));
-  return launch(batch, manner, std::move(range));
+  return launch(batch, callOptions, std::move(range));
 }
 
 bool Work::waitProfiled(std::chrono::milliseconds timeout) {

@@ -13,13 +13,13 @@ Backend::WorkPtr Backend::allreduce_sparse(List& tensors, const c10d::AllreduceO
   TORCH_CHECK_VALUE(opts.reduceOp.op_ == c10d::ReduceOp::SUM,
                     "rsccl: all_reduce: a sparse tensor can only be reduced with SUM");
   at::NoGradGuard noGrad;
-  const Manner manner{c10d::OpType::_ALLREDUCE_SPARSE, false, opts.timeout};
+  const CallOptions callOptions{c10d::OpType::_ALLREDUCE_SPARSE, false, opts.timeout};
   const auto own = tensors[0].coalesce();
 
   const auto shape = c10::get_hash(own.sizes().vec(), own.sparse_dim());
   const auto header = at::tensor({own._nnz(), static_cast<int64_t>(shape)}, at::kLong);
   const auto headers = at::empty({size_, 2}, at::kLong);
-  runNow(Operation{ffi::Kind::AllGather, header, headers}, manner);
+  runNow(Operation{ffi::Kind::AllGather, header, headers}, callOptions);
   const auto table = headers.accessor<int64_t, 2>();
   std::vector<int64_t> counts;
   for (int rank = 0; rank < size_; ++rank) {
@@ -34,7 +34,7 @@ Backend::WorkPtr Backend::allreduce_sparse(List& tensors, const c10d::AllreduceO
     auto sizes = rows.sizes().vec();
     sizes[0] = c10::sum_integers(counts);
     const auto all = rows.new_empty(sizes);
-    runNow(Operation{ffi::Kind::AllGather, rows, {all, counts}}, manner);
+    runNow(Operation{ffi::Kind::AllGather, rows, {all, counts}}, callOptions);
     return all;
   };
   const auto indices = gatherRows(own._indices().t()).t();
@@ -42,8 +42,8 @@ Backend::WorkPtr Backend::allreduce_sparse(List& tensors, const c10d::AllreduceO
   tensors[0].copy_(
       at::_sparse_coo_tensor_unsafe(indices, values, own.sizes(), own.options()).coalesce());
 
-  auto work = c10::make_intrusive<Work>(nullptr, manner.type, own.device(),
-                                        Holdings{.results = {tensors[0]}});
+  auto work = c10::make_intrusive<Work>(nullptr, callOptions.type, own.device(),
+                                        StashedTensors{.results = {tensors[0]}});
   work->start();
   return work;
 }

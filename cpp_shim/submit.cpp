@@ -11,7 +11,7 @@
 
 namespace rsccl {
 
-Backend::WorkPtr Backend::run(c10::ArrayRef<Operation> operations, const Manner& manner) {
+Backend::WorkPtr Backend::run(c10::ArrayRef<Operation> operations, const CallOptions& callOptions) {
   if (coalescingThreads_.load(std::memory_order_relaxed) > 0) {
     // Torch does not end the block if this throws, so the batch stays out until all went well.
     if (auto batch = takeCoalesced()) {
@@ -20,13 +20,14 @@ Backend::WorkPtr Backend::run(c10::ArrayRef<Operation> operations, const Manner&
       return nullptr;
     }
   }
-  return runNow(operations, manner);
+  return runNow(operations, callOptions);
 }
 
-Backend::WorkPtr Backend::runNow(c10::ArrayRef<Operation> operations, const Manner& manner) {
+Backend::WorkPtr Backend::runNow(c10::ArrayRef<Operation> operations,
+                                 const CallOptions& callOptions) {
   Batch batch;
   add(batch, operations);
-  return submit(batch, manner);
+  return submit(batch, callOptions);
 }
 
 void Backend::add(Batch& batch, c10::ArrayRef<Operation> operations) const {
@@ -41,29 +42,29 @@ void Backend::add(Batch& batch, c10::ArrayRef<Operation> operations) const {
   }
 }
 
-Backend::WorkPtr Backend::submit(Batch& batch, const Manner& manner) {
+Backend::WorkPtr Backend::submit(Batch& batch, const CallOptions& callOptions) {
   if (batch.descriptors.empty()) {
-    return c10::make_intrusive<Work>(nullptr, manner.type, at::kCPU, Holdings());
+    return c10::make_intrusive<Work>(nullptr, callOptions.type, at::kCPU, StashedTensors());
   }
   if (!batch.logged.empty()) [[unlikely]] {
-    return submitLogged(batch, manner);
+    return submitLogged(batch, callOptions);
   }
   if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE)) {
-    return submitProfiled(batch, manner, std::move(*callbacks));
+    return submitProfiled(batch, callOptions, std::move(*callbacks));
   }
-  return launch(batch, manner, nullptr);
+  return launch(batch, callOptions, nullptr);
 }
 
-Backend::WorkPtr Backend::launch(Batch& batch, const Manner& manner,
+Backend::WorkPtr Backend::launch(Batch& batch, const CallOptions& callOptions,
                                  std::unique_ptr<at::RecordFunction> range) {
   const auto device = batch.device.value_or(at::kCPU);
   // Torch's registry of work in flight cannot hold a null.
   ffi::Call call{
       .device = -1,
-      .is_async = manner.isAsync,
-      .wants_work =
-          !manner.isAsync && (manner.wantsWork || c10d::allow_inflight_collective_as_graph_input()),
-      .timeout_ms = manner.timeout.count()};
+      .is_async = callOptions.isAsync,
+      .wants_work = !callOptions.isAsync &&
+                    (callOptions.wantsWork || c10d::allow_inflight_collective_as_graph_input()),
+      .timeout_ms = callOptions.timeout.count()};
   if (device.is_cuda()) {
     call.device = device.index();
   } else if (batch.descriptors[0].kind == ffi::Kind::Barrier) {
@@ -82,12 +83,12 @@ Backend::WorkPtr Backend::launch(Batch& batch, const Manner& manner,
     publishComm(device.index());
   }
   if (handle == nullptr && !(device.is_cpu() && callerWantsWork())) {
-    batch.holdings.copyBack();
+    batch.stashed.copyBack();
     return nullptr;
   }
-  auto work = c10::make_intrusive<Work>(handle, manner.type, device, std::move(batch.holdings));
+  auto work = c10::make_intrusive<Work>(handle, callOptions.type, device, std::move(batch.stashed));
   work->start(std::move(range));
-  if (!manner.isAsync) {
+  if (!callOptions.isAsync) {
     work->synchronize();
   }
   if (onCompletionHook_) {

@@ -28,8 +28,8 @@ c10d::WorkResult workResult(ffi::Category status) {
 
 c10::Stream currentStream(c10::Device device) { return cuda().getStream(device); }
 
-Work::Work(ffi::Work* handle, c10d::OpType type, c10::Device device, Holdings holdings)
-    : c10d::Work(-1, type), device_(device), holdings_(std::move(holdings)) {
+Work::Work(ffi::Work* handle, c10d::OpType type, c10::Device device, StashedTensors stashed)
+    : c10d::Work(-1, type), device_(device), stashed_(std::move(stashed)) {
   if (handle != nullptr) {
     handle_ = rust::Box<ffi::Work>::from_raw(handle);
   }
@@ -50,27 +50,27 @@ Work::~Work() {
     }
   }
   if (poll() == ffi::Category::Pending) {
-    (*handle_)->on_finish(std::make_unique<ffi::Callback>([held = std::move(holdings_)] {}));
+    (*handle_)->on_finish(std::make_unique<ffi::Callback>([held = std::move(stashed_)] {}));
   }
 }
 
 void Work::start(std::unique_ptr<at::RecordFunction> range) {
   isProfiled_ = range != nullptr;
-  const bool hasStandIns = !holdings_.standIns.empty();
+  const bool hasStaged = !stashed_.staged.empty();
   if (device_.is_cpu()) {
     range_ = std::move(range);
     if (poll() != ffi::Category::Pending) {
       conclude();
-    } else if (hasStandIns || range_) {
+    } else if (hasStaged || range_) {
       whenFinished(&Work::conclude);
     }
-  } else if (hasStandIns || !handle_) {
+  } else if (hasStaged || !handle_) {
     const auto stream = streamAfter();
     c10::StreamGuard guard(stream);
-    holdings_.copyBack();
+    stashed_.copyBack();
     recordUse(stream);
     epilogue_.emplace(c10::Event(c10::kCUDA), stream).first.record(stream);
-    holdings_.standIns.clear();
+    stashed_.staged.clear();
   }
 }
 
@@ -87,13 +87,13 @@ void Work::conclude() {
   const auto status = poll();
   if (device_.is_cpu()) {
     // Memory may take the GIL when it goes, so it goes after every lock is released.
-    Holdings spent;
+    StashedTensors spent;
     c10::call_once(copiedBack_, [&] {
       if (status == ffi::Category::Fine) {
-        holdings_.copyBack();
+        stashed_.copyBack();
       }
-      spent.otherMemory = std::move(holdings_.otherMemory);
-      spent.standIns = std::move(holdings_.standIns);
+      spent.otherMemory = std::move(stashed_.otherMemory);
+      spent.staged = std::move(stashed_.staged);
       range_.reset();
     });
   }
@@ -134,7 +134,7 @@ int Work::sourceRank() const {
 }
 
 std::vector<at::Tensor> Work::result() {
-  return {holdings_.results.begin(), holdings_.results.end()};
+  return {stashed_.results.begin(), stashed_.results.end()};
 }
 
 bool Work::wait(std::chrono::milliseconds timeout) {
@@ -169,7 +169,7 @@ void Work::synchronize() {
   recordUse(stream);
   isFollowed_ = true;
   if (isTorchMemory()) {
-    spent = std::move(holdings_.otherMemory);
+    spent = std::move(stashed_.otherMemory);
   }
 }
 
@@ -204,12 +204,12 @@ c10::Stream Work::streamAfter() {
 // Memory from elsewhere, by DLPack for one, is safe only while it is held.
 bool Work::isTorchMemory() const {
   const auto isTorchs = [](const c10::Storage& storage) { return storage.allocator() != nullptr; };
-  return std::ranges::all_of(holdings_.resultMemory, isTorchs) &&
-         std::ranges::all_of(holdings_.otherMemory, isTorchs);
+  return std::ranges::all_of(stashed_.resultMemory, isTorchs) &&
+         std::ranges::all_of(stashed_.otherMemory, isTorchs);
 }
 
 void Work::recordUse(c10::Stream stream) const {
-  for (const auto* storages : {&holdings_.resultMemory, &holdings_.otherMemory}) {
+  for (const auto* storages : {&stashed_.resultMemory, &stashed_.otherMemory}) {
     for (const auto& storage : *storages) {
       cuda().recordDataPtrOnStream(storage.data_ptr(), stream);
     }

@@ -17,7 +17,7 @@ c10::Stream currentStream(c10::Device device);
 class Work final : public c10d::Work {
  public:
   // Takes `handle` over. Without one the work is done, or is all on the current stream.
-  Work(ffi::Work* handle, c10d::OpType type, c10::Device device, Holdings holdings);
+  Work(ffi::Work* handle, c10d::OpType type, c10::Device device, StashedTensors stashed);
   ~Work() override;
 
   // Arranges what must follow the engine's part, whether or not anyone waits. On the CPU, the
@@ -61,7 +61,7 @@ class Work final : public c10d::Work {
 
   std::optional<rust::Box<ffi::Work>> handle_;
   c10::Device device_;
-  Holdings holdings_;
+  StashedTensors stashed_;
   std::unique_ptr<at::RecordFunction> range_;
   bool isProfiled_ = false;
   c10::once_flag copiedBack_;  // The standard one makes a system call.
