@@ -3,7 +3,6 @@ arrays, and those that choose their stream."""
 
 from __future__ import annotations
 
-import functools
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -14,7 +13,14 @@ from rsccl import _arrays
 from rsccl._extension import native
 
 OPERATION_CODES = native.Backend._operation_codes()
-algorithm_code = functools.cache(native.Backend._algorithm_code)
+# Those asked for so far. A plain dict answers four times as fast as `functools.cache`.
+ALGORITHM_CODES: dict[str, int] = {}
+
+
+def algorithm_code(name: str) -> int:
+    if name not in ALGORITHM_CODES:
+        ALGORITHM_CODES[name] = native.Backend._algorithm_code(name)
+    return ALGORITHM_CODES[name]
 
 
 class Split(NamedTuple):

@@ -72,9 +72,9 @@ def _explain(paths: list[Path], timeline_path: Path | None) -> None:
 
 
 def _default_directory() -> Path:
-    from rsccl._extension import native
+    from rsccl import _native
 
-    return native.trace_directory()
+    return _native.trace_directory()
 
 
 def _report(job: Job) -> None:
