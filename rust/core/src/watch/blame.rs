@@ -2,14 +2,12 @@
 
 use super::audit::{self, Channel};
 use super::departures::Departures;
+use super::journal::STUCK_AFTER;
 use super::stack;
 use super::{Aged, Elsewhere, Environment, Naming, NumberedCall, Silence, Status};
 use crate::{DeviceKind, Error, ErrorKind, Rank, Signature};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
-
-/// A call younger than this is under way, not stuck.
-pub const STUCK_AFTER: Duration = Duration::from_millis(100);
 
 /// What an inquiry wants explained.
 #[derive(Clone, Debug)]

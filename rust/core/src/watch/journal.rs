@@ -8,6 +8,8 @@ use slab::Slab;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+/// A call younger than this is under way, not stuck.
+pub const STUCK_AFTER: Duration = Duration::from_millis(100);
 /// How many finished calls are remembered.
 const HISTORY: usize = 2048;
 

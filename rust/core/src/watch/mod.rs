@@ -31,7 +31,7 @@ pub use call::NumberedCall;
 pub use candidate::Candidate;
 pub use environment::Environment;
 pub use journal::{
-    Activity, Aged, Entry, Journal, Now, SharedJournal, Ticket, Timestamp, Transfers,
+    Activity, Aged, Entry, Journal, Now, STUCK_AFTER, SharedJournal, Ticket, Timestamp, Transfers,
 };
 pub use message::{Action, Blob, Elsewhere, GroupInfo, Loss, Message, Round, Status};
 pub use monitor::{FINDING_LASTS, HealthMonitor, TICK};
