@@ -26,7 +26,7 @@ mod tests;
 
 pub use agreement::{Peers, Scope};
 pub use audit::Check;
-pub use blame::{STUCK_AFTER, late_ranks};
+pub use blame::late_ranks;
 pub use call::NumberedCall;
 pub use candidate::Candidate;
 pub use environment::Environment;
