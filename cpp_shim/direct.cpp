@@ -9,8 +9,9 @@ namespace {
 
 using SplitTensor = std::pair<at::Tensor, std::vector<int64_t>>;
 using GivenSide = std::variant<std::monostate, at::Tensor, Backend::List, SplitTensor>;
-// Python's ReduceOp.SUM is the bare enumerator, which is slow to convert.
-using GivenReduction = std::variant<c10d::ReduceOp::RedOpType, c10d::ReduceOp>;
+// Python's ReduceOp.MAX is the bare enumerator, which is slow to convert. `...` stands for SUM, and
+// spares the usual call pybind's search for either type.
+using GivenReduction = std::variant<py::ellipsis, c10d::ReduceOp::RedOpType, c10d::ReduceOp>;
 
 // Indexed by ffi::Kind.
 constexpr auto kOpTypes = [] {
@@ -60,8 +61,8 @@ Backend::WorkPtr runDirectly(Backend& self, uint8_t operationCode, const GivenSi
   c10d::ReduceOp reduce;
   if (const auto* bare = std::get_if<c10d::ReduceOp::RedOpType>(&reduction)) {
     reduce.op_ = *bare;
-  } else {
-    reduce = std::get<c10d::ReduceOp>(reduction);
+  } else if (const auto* whole = std::get_if<c10d::ReduceOp>(&reduction)) {
+    reduce = *whole;
   }
   Operation operation{kind, sideOf(input), sideOf(output), &reduce, peer, tag, algorithm};
   const auto *from = std::get_if<at::Tensor>(&input), *to = std::get_if<at::Tensor>(&output);

@@ -3,6 +3,7 @@ arrays, and those that choose their stream."""
 
 from __future__ import annotations
 
+import functools
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -13,14 +14,8 @@ from rsccl import _arrays
 from rsccl._extension import native
 
 OPERATION_CODES = native.Backend._operation_codes()
-# Those asked for so far. A plain dict answers four times as fast as `functools.cache`.
-ALGORITHM_CODES: dict[str, int] = {}
-
-
-def algorithm_code(name: str) -> int:
-    if name not in ALGORITHM_CODES:
-        ALGORITHM_CODES[name] = native.Backend._algorithm_code(name)
-    return ALGORITHM_CODES[name]
+algorithm_code = functools.cache(native.Backend._algorithm_code)
+AUTO_CODE = algorithm_code("auto")
 
 
 class Split(NamedTuple):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from rsccl import _arrays, _attachments, _backend, _calls, _compat, _unique_id
-from rsccl._calls import ALGORITHM_CODES, OPERATION_CODES, algorithm_code
+from rsccl._calls import AUTO_CODE, OPERATION_CODES, algorithm_code
 from rsccl._extension import native
 from rsccl._replace import is_ours
 
@@ -278,9 +278,9 @@ class Communicator:
     ) -> dist.Work | None:
         is_plain = type(input) in _PLAIN and type(output) in _PLAIN
         if is_plain and use_comm_stream is None and not (async_op and self._stream is not None):
-            kind = OPERATION_CODES[name]
-            code = ALGORITHM_CODES[algo] if algo in ALGORITHM_CODES else algorithm_code(algo)
-            work = self._backend._run(kind, input, output, op, peer, tag, code, async_op, False)
+            kind, reduce = OPERATION_CODES[name], ... if op is SUM else op
+            code = AUTO_CODE if algo == "auto" else algorithm_code(algo)
+            work = self._backend._run(kind, input, output, reduce, peer, tag, code, async_op, False)
         else:
             aside = async_op if use_comm_stream is None else use_comm_stream
             stream = None if name in ("send", "recv") else self._stream

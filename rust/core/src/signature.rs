@@ -24,7 +24,7 @@ pub struct Signature {
 }
 
 impl Signature {
-    #[inline]
+    #[inline(always)]
     pub fn of(op: &Op) -> Self {
         let (count, splits) = match op.kind {
             Kind::AllReduce => (op.input.count(), op.placement),

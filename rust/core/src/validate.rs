@@ -53,7 +53,10 @@ impl Op {
         let in_place = match self.kind {
             Kind::Barrier | Kind::Send | Kind::Recv => return false,
             _ if self.kind.is_rooted() && !is_root => return false,
-            Kind::AllReduce | Kind::Reduce | Kind::Broadcast => self.input == self.output,
+            Kind::AllReduce | Kind::Reduce | Kind::Broadcast => {
+                let (input, output) = (self.input.whole(), self.output.whole());
+                return input != output && input.overlaps(output, self.dtype);
+            }
             Kind::AllGather | Kind::Gather => self.input.whole() == part(&self.output),
             Kind::Scatter | Kind::ReduceScatter => part(&self.input) == self.output.whole(),
             Kind::AllToAll => false,
