@@ -58,7 +58,7 @@ class Handle:
         if not hasattr(torch._C._distributed_c10d, "_register_external_nccl_comm"):
             raise NotImplementedError(
                 f"rsccl: torch {torch.__version__} has no registry for outside NCCL communicators; "
-                "it came with 2.13"
+                "torch 2.16 has one, like every release since 2.13"
             )
         registry = importlib.import_module("torch.distributed._symmetric_memory._nccl")
         made: Registration = registry.register_external_nccl_comm(
