@@ -1,5 +1,6 @@
 //! Reads of this process's memory that fail where a load would crash.
 
+use rsccl_os::descriptor;
 use rustix::pipe::{PipeFlags, pipe_with};
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -19,7 +20,8 @@ pub struct Block(pub Vec<u8>);
 
 impl Memory {
     pub fn open() -> Option<Self> {
-        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
+        let flags = PipeFlags::CLOEXEC | PipeFlags::NONBLOCK;
+        let (reader, writer) = descriptor::open(|| Ok(pipe_with(flags)?)).ok()?;
         Some(Self { reader, writer })
     }
 
