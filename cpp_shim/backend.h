@@ -125,6 +125,7 @@ class Backend final : public c10d::Backend {
   const std::shared_ptr<FlightLog> flightLog_ = flightLogFor(*group_);
   std::atomic<bool> isTimed_ = false;
   std::atomic<bool> checksNan_ = false;
+  std::atomic<bool> hasOfferedToConnect_ = false;
   // A bit for each device.
   std::atomic<uint64_t> published_ = 0;
 

@@ -2,6 +2,7 @@
 #include <ATen/Context.h>
 
 #include "backend.h"
+#include "errors.h"
 
 namespace rsccl {
 namespace {
@@ -164,23 +165,21 @@ std::optional<at::Device> Backend::deviceToConnect(const c10d::BarrierOptions& o
   if (!opts.device_ids.empty() && name_ != "gloo" && at::hasCUDA()) {
     device = at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(opts.device_ids[0]));
   }
-  if (!device || !device->is_cuda()) {
-    return std::nullopt;
-  }
-  // A group that uses another GPU stays there.
-  const int used = group_->gpu();
-  return used < 0 || used == device->index() ? device : std::nullopt;
+  return device && device->is_cuda() && group_->gpu() < 0 ? device : std::nullopt;
 }
 
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
   const auto device = deviceToConnect(opts);
-  if (device && group_->gpu() < 0) {
+  if (device) {
     // The engine's barrier waits only for a GPU that the group has used.
     currentStream(*device).synchronize();
   }
   // Meeting comes first, because it names the ranks that are missing.
   auto work = runNow(Operation{Kind::Barrier}, {OpType::BARRIER, opts.asyncOp, opts.timeout});
-  if (device) {
+  // Connecting takes all ranks, and some may have named no GPU. That is slow to learn, so it is
+  // asked once.
+  if (device && !opts.asyncOp && !hasOfferedToConnect_.exchange(true) &&
+      engine([&] { return group_->is_unanimous(); })) {
     connect(*device);
   }
   return work;

@@ -50,7 +50,7 @@ Work::~Work() {
     }
   }
   if (poll() == ffi::Category::Pending) {
-    (*handle_)->on_finish(std::make_unique<ffi::Callback>([held = std::move(stashed_)] {}));
+    (*handle_)->on_finish_aside(std::make_unique<ffi::Callback>([held = std::move(stashed_)] {}));
   }
 }
 
@@ -76,7 +76,7 @@ void Work::start(std::unique_ptr<at::RecordFunction> range) {
 
 void Work::whenFinished(std::function<void(Work&)> callback) {
   auto self = c10::intrusive_ptr<Work>::reclaim_copy(this);
-  (*handle_)->on_finish(std::make_unique<ffi::Callback>(
+  (*handle_)->on_finish_aside(std::make_unique<ffi::Callback>(
       [self = std::move(self), callback = std::move(callback)] { callback(*self); }));
 }
 
@@ -150,7 +150,10 @@ bool Work::await(std::chrono::milliseconds timeout) {
     conclude();
     // As on gloo, the work's future is complete on return, and its callbacks have run.
     if (const auto* ran = callbacksToWaitFor()) {
-      engine([&] { ran->wait((timeout.count() > 0 ? timeout : getTimeout()).count()); });
+      TORCH_CHECK_WITH(DistBackendError, engine([&] { return ran->wait(timeout.count()); }),
+                       "rsccl: the wait timed out after ", timeout.count(),
+                       " ms: the call has finished, but its future's callbacks have not. "
+                       "The group goes on, and the work can be waited for again.");
     }
   }
   synchronize();
@@ -236,10 +239,11 @@ Work::Future Work::cpuFuture(const c10::TypePtr& type) {
   }
   // Waiting for a future does not pass through here, so asking for one counts as the wait.
   (*handle_)->start_timeout();
-  whenFinished([](Work& self) {
-    const auto open = c10::make_scope_exit([&] { (*self.callbacksRan_)->open(); });
-    self.completeCpuFuture();
-  });
+  auto self = c10::intrusive_ptr<Work>::reclaim_copy(this);
+  (*handle_)->on_finish(std::make_unique<ffi::Callback>([self = std::move(self)] {
+    const auto open = c10::make_scope_exit([&] { (*self->callbacksRan_)->open(); });
+    self->completeCpuFuture();
+  }));
   return tensors_;
 }
 

@@ -24,7 +24,8 @@ class Work final : public c10d::Work {
   // profiler's `range` ends with the work.
   void start(std::unique_ptr<at::RecordFunction> range = nullptr);
 
-  // Runs `callback` on one of the engine's threads once the work has finished.
+  // Runs `callback` on one of the engine's threads once the work has finished. It takes no turn
+  // among futures' callbacks.
   void whenFinished(std::function<void(Work&)> callback);
 
   std::optional<std::chrono::duration<float, std::milli>> duration() const;

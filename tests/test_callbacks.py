@@ -2,6 +2,7 @@
 
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -88,6 +89,72 @@ def a_blocked_callback_holds_up_no_other_group(me):
     assert blocked.wait()
 
 
+def _with_pending_futures(me, *callbacks):
+    """Rank 0 adds `callbacks`, each to a call that rank 1 makes only afterwards."""
+    if me.rank == 1:
+        dist.recv(me.tensor([0]), 0)
+    works = [dist.all_reduce(me.tensor([0.0]), async_op=True) for _ in callbacks]
+    if me.rank == 1:
+        return [work.wait() for work in works]
+    futures = [work.get_future().then(it) for work, it in zip(works, callbacks, strict=True)]
+    dist.send(me.tensor([0]), 1)
+    return works, futures
+
+
+def a_wait_times_out_on_a_running_callback(me):
+    may_end = threading.Event()
+    started = _with_pending_futures(me, lambda _: may_end.wait(20))
+    dist.barrier()
+    if me.rank == 0:
+        (work,), (future,) = started
+        with pytest.raises(dist.DistBackendError, match="callbacks have not"):
+            work.wait(timedelta(milliseconds=50))
+        may_end.set()
+        assert work.wait() and future.done()
+    dist.barrier()
+
+
+def dropped_work_on_another_group_holds_up_no_callback(me):
+    def start(_):
+        dist.all_reduce(me.tensor([0.0]), group=other, async_op=True)
+
+    other, ran = me.group("rsccl"), threading.Event()
+    _with_pending_futures(me, start, lambda _: ran.set())
+    has_run = me.rank == 1 or ran.wait(5)
+    dist.barrier()
+    if me.rank == 1:
+        start(None)
+    dist.barrier(other)
+    assert has_run
+
+
+def callbacks_on_two_groups_run_in_the_order_that_they_were_set_up(me):
+    """The second call finishes first."""
+
+    def set_up(_):
+        for name, group in ("first", None), ("second", other):
+            inner.append(_future(me, group).then(lambda _, name=name: ran.append(name)))
+
+    other, inner, ran = me.group("rsccl"), [], []
+    started = _with_pending_futures(me, set_up)
+    if me.rank == 1:
+        _future(me, other).wait()
+        _late(me)
+        _future(me).wait()
+    else:
+        started[1][0].wait()
+        torch.futures.wait_all(inner)
+        same(ran, ["first", "second"])
+
+
+def a_callback_that_runs_at_once_keeps_the_order_by_waiting(me):
+    works = [dist.all_reduce(me.tensor([0.0]), async_op=True) for _ in range(2)]
+    _late(me)
+    first = works[0].get_future().then(lambda _: _future(me).then(_sum_of(me, 1)).wait())
+    second = works[1].get_future().then(_sum_of(me, 10))
+    same([first.wait(), second.wait()], [2, 20])
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -96,6 +163,10 @@ def a_blocked_callback_holds_up_no_other_group(me):
         nor_by_the_future_of_work_that_has_finished,
         what_a_callback_sets_up_comes_before_later_callbacks,
         a_blocked_callback_holds_up_no_other_group,
+        a_wait_times_out_on_a_running_callback,
+        dropped_work_on_another_group_holds_up_no_callback,
+        callbacks_on_two_groups_run_in_the_order_that_they_were_set_up,
+        a_callback_that_runs_at_once_keeps_the_order_by_waiting,
     ],
 )
 def test_on_the_cpu(ranks, case):

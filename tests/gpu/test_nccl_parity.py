@@ -47,6 +47,20 @@ def test_a_barrier_that_names_a_gpu_connects(ranks):
     assert ranks(2, "cuda").run(_connect_in_a_barrier) == [2, 2]
 
 
+def _name_a_gpu_on_one_rank(me, rank):
+    with new_group(me) as (group, backend):
+        dist.barrier(group, device_ids=[me.device.index] if me.rank == rank else None)
+        let_the_other_go_on(me)
+        same(backend._gpu() == me.device.index, False)
+        dist.all_reduce(total := me.tensor([1]), group=group)
+        return total.item()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_barrier_does_not_connect_unless_all_ranks_name_a_gpu(ranks, rank):
+    assert ranks(2, "cuda").run(_name_a_gpu_on_one_rank, rank) == [2, 2]
+
+
 def _fill_strided_views_late(me):
     # No other test copies complex128, so its kernel has yet to be loaded.
     dtypes = [torch.float32, torch.complex128]

@@ -2,6 +2,7 @@
 
 use crate::failure::{Failure, guarded};
 use crate::python::exception;
+use crate::timeouts::positive_millis;
 use pyo3::prelude::*;
 use pyo3::types::PyCFunction;
 use std::sync::Arc;
@@ -24,8 +25,8 @@ impl Latch {
         self.0.is_open()
     }
 
-    pub fn wait(&self, limit_ms: i64) -> Result<(), Failure> {
-        guarded(|| self.0.wait(Duration::from_millis(limit_ms as u64)))
+    pub fn wait(&self, limit_ms: i64) -> Result<bool, Failure> {
+        guarded(|| self.0.wait(positive_millis(limit_ms).unwrap_or(Duration::MAX)))
     }
 }
 
@@ -39,5 +40,5 @@ pub fn wait_in_turn(future: &Bound<'_, PyAny>) -> PyResult<()> {
     let theirs = latch.clone();
     let open = PyCFunction::new_closure(py, None, None, move |_, _| theirs.open())?;
     future.call_method1("add_done_callback", (open,))?;
-    py.detach(|| latch.wait(Duration::MAX)).map_err(exception)
+    py.detach(|| latch.wait(Duration::MAX)).map(drop).map_err(exception)
 }

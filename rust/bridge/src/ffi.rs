@@ -179,6 +179,8 @@ mod bridge {
         fn describe(&self) -> String;
         /// Negative if the group has used none.
         fn gpu(&self) -> i32;
+        /// Whether all ranks ask this after the barrier that has just ended.
+        fn is_unanimous(&self) -> Result<bool>;
         fn prepare_gpu(&self, device: i32) -> Result<()>;
         fn split_gpu(&self, child: &Group, device: i32) -> Result<()>;
         /// The same on a rank that is in none of the subgroups.
@@ -221,6 +223,8 @@ mod bridge {
         fn timeout_ms(&self) -> i64;
         fn sequence_number(&self) -> u64;
         fn on_finish(&self, callback: UniquePtr<Callback>);
+        /// For a job that needs no turn among the callbacks.
+        fn on_finish_aside(&self, job: UniquePtr<Callback>);
     }
 
     extern "Rust" {
@@ -228,7 +232,8 @@ mod bridge {
         fn new_latch() -> Box<Latch>;
         fn open(&self);
         fn is_open(&self) -> bool;
-        fn wait(&self, limit_ms: i64) -> Result<()>;
+        /// Without a limit, unless it is positive. False if that ran out.
+        fn wait(&self, limit_ms: i64) -> Result<bool>;
         fn is_in_callback() -> bool;
     }
 

@@ -191,6 +191,10 @@ impl Group {
         self.0.gpu().unwrap_or(-1)
     }
 
+    pub fn is_unanimous(&self) -> Result<bool, Failure> {
+        guarded(|| self.0.is_unanimous())
+    }
+
     pub fn prepare_gpu(&self, device: i32) -> Result<(), Failure> {
         guarded(|| self.0.prepare_gpu(device))
     }

@@ -69,4 +69,8 @@ impl Work {
     pub fn on_finish(&self, callback: UniquePtr<Callback>) {
         self.0.on_finish(move || callback.run_or_log());
     }
+
+    pub fn on_finish_aside(&self, job: UniquePtr<Callback>) {
+        self.0.on_finish_aside(move || job.run_or_log());
+    }
 }

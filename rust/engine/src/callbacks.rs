@@ -26,9 +26,9 @@ impl Latch {
         self.0.is_open()
     }
 
-    /// Waits until it is open or `limit` has passed. A callback waits without a limit, and lets later
-    /// ones pass meanwhile. Only an interrupt is an error.
-    pub fn wait(&self, limit: Duration) -> Result<()> {
+    /// Waits until it is open, and gives `false` if `limit` passes first. A callback waits without a
+    /// limit, and lets later ones pass meanwhile. Only an interrupt is an error.
+    pub fn wait(&self, limit: Duration) -> Result<bool> {
         Process::current().notifier.wait_at(&self.0, limit, &interrupted)
     }
 }

@@ -38,6 +38,7 @@ mod slices;
 mod submit;
 mod tcp_store;
 mod timeouts;
+mod unanimity;
 mod watchdog;
 mod work;
 

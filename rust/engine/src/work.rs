@@ -256,6 +256,15 @@ impl Work {
         process.notifier.post_after(self.completion(), self.queue(), Box::new(callback));
     }
 
+    /// As [`on_finish`](Self::on_finish), for a job that calls no collective. It holds up no callback.
+    pub fn on_finish_aside(&self, job: impl FnOnce() + Send + 'static) {
+        let (process, queue) = (self.epoch.process, self.epoch.queues.upkeep);
+        if !process.is_current() {
+            return std::mem::forget(job);
+        }
+        process.notifier.post_aside(self.completion(), queue, Box::new(job));
+    }
+
     /// Whether a callback that was set up now, for finished work, would have no other ahead of it.
     pub fn is_next(&self) -> bool {
         let process = self.epoch.process;

@@ -36,6 +36,25 @@ fn survivors_may_list_the_excluded_ranks_in_any_order() {
 }
 
 #[test]
+fn ranks_are_unanimous_only_if_all_of_them_ask() {
+    rsccl_engine::hint_master(HOST);
+    let client = serve();
+    let run = |rank: usize| {
+        let membership = Membership { name: "u".into(), rank, global_ranks: vec![0, 1, 2] };
+        let group =
+            Group::join(Arc::new(client()), membership, TIMEOUT, Options::default()).unwrap();
+        for absent in [Some(0), Some(2), None] {
+            group.barrier().unwrap();
+            if absent != Some(rank) {
+                assert_eq!(group.is_unanimous(), Ok(absent.is_none()));
+            }
+        }
+        group.barrier().unwrap();
+    };
+    thread::scope(|scope| (0..3).for_each(|rank| _ = scope.spawn(move || run(rank))));
+}
+
+#[test]
 fn one_thread_serves_all_the_clients_of_a_store() {
     let client = serve();
     let (clients, value) = (Vec::from_iter((0..100).map(|_| client())), vec![7; 1 << 20]);
@@ -44,6 +63,6 @@ fn one_thread_serves_all_the_clients_of_a_store() {
     assert!(clients.iter().all(|client| client.get("other") == Ok(None)));
     let name = |task: fs::DirEntry| fs::read_to_string(task.path().join("comm")).ok();
     let names = fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
-    // The other test has a store too.
-    assert!((1..=2).contains(&names.filter(|name| name.trim() == "rsccl-store").count()));
+    // The other tests have stores too.
+    assert!((1..=3).contains(&names.filter(|name| name.trim() == "rsccl-store").count()));
 }

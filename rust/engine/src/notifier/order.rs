@@ -2,7 +2,8 @@
 //!
 //! Callbacks often call collectives, so all ranks must run them in one order, however long each
 //! takes. A queue's callbacks run one at a time. Those that a callback sets up come right after it,
-//! and may run beside it, since it may be waiting for them. Others pass it only while it is paused.
+//! in the order that it set them up. They may run beside it, since it may be waiting for them. Others
+//! pass it only while it is paused.
 
 use smallvec::SmallVec;
 use std::collections::{BTreeMap, VecDeque};
@@ -14,6 +15,8 @@ pub type Place = SmallVec<[u64; 3]>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
+    /// Its work has not finished yet.
+    Reserved,
     Queued,
     Running,
     /// It waits for something that a later callback may have to do.
@@ -26,20 +29,18 @@ pub enum Stage {
 struct Entry<J> {
     stage: Stage,
     job: Option<J>,
-    /// The callbacks that it has set up, whose work has not finished yet.
-    expected: usize,
 }
 
 pub struct Order<J> {
     entries: BTreeMap<Place, Entry<J>>,
-    posted: u64,
+    reserved: u64,
     /// The jobs that count as running, and need a thread.
     pub ready: VecDeque<(Place, J)>,
 }
 
 impl<J> Default for Order<J> {
     fn default() -> Self {
-        Self { entries: BTreeMap::new(), posted: 0, ready: VecDeque::new() }
+        Self { entries: BTreeMap::new(), reserved: 0, ready: VecDeque::new() }
     }
 }
 
@@ -50,37 +51,31 @@ impl<J> Order<J> {
 
     /// Whether a job that was posted under `parent` now would have nothing ahead of it there.
     pub fn is_clear(&self, parent: &[u64]) -> bool {
-        self.entries.get(parent).is_none_or(|entry| entry.expected == 0)
-            && self.after(parent).next().is_none_or(|(place, _)| !place.starts_with(parent))
+        self.after(parent).next().is_none_or(|(place, _)| !place.starts_with(parent))
     }
 
     pub fn stage(&self, place: &[u64]) -> Option<Stage> {
         self.entries.get(place).map(|entry| entry.stage)
     }
 
-    /// Keeps the turn at a callback until one more job has been posted under it.
-    pub fn expect(&mut self, parent: &[u64]) {
-        self.entries.get_mut(parent).expect("the parent is running").expected += 1;
+    /// Takes the next place under `parent`: a queue's number alone, or the place of a callback.
+    pub fn reserve(&mut self, parent: &[u64]) -> Place {
+        self.reserved += 1;
+        let place: Place = parent.iter().copied().chain([self.reserved]).collect();
+        self.entries.insert(place.clone(), Entry { stage: Stage::Reserved, job: None });
+        place
     }
 
-    /// `parent` is a queue's number alone, or the place of a callback that expects this.
-    pub fn post(&mut self, parent: &[u64], job: J) {
-        self.posted += 1;
-        let place = parent.iter().copied().chain([self.posted]).collect();
-        self.entries.insert(place, Entry { stage: Stage::Queued, job: Some(job), expected: 0 });
-        self.change(parent, |entry| entry.expected -= 1);
+    pub fn fill(&mut self, place: &[u64], job: J) {
+        self.entries.get_mut(place).expect("it is reserved").job = Some(job);
+        self.set(place, Stage::Queued);
     }
 
     pub fn set(&mut self, place: &[u64], stage: Stage) {
-        self.change(place, |entry| entry.stage = stage);
-    }
-
-    fn change(&mut self, place: &[u64], change: impl FnOnce(&mut Entry<J>)) {
-        if let Some(entry) = self.entries.get_mut(place) {
-            change(entry);
-            if (entry.stage, entry.expected) == (Stage::Returned, 0) {
-                self.entries.remove(place);
-            }
+        if stage == Stage::Returned {
+            self.entries.remove(place);
+        } else if let Some(entry) = self.entries.get_mut(place) {
+            entry.stage = stage;
         }
         while let Some(next) = self.next_in(place[0]) {
             let entry = self.entries.get_mut(&next).expect("just found");
@@ -98,7 +93,7 @@ impl<J> Order<J> {
             match entry.stage {
                 Stage::Queued => return Some(place.clone()),
                 Stage::Woken if !self.is_being_passed(place) => return Some(place.clone()),
-                Stage::Paused if entry.expected == 0 => {}
+                Stage::Paused => {}
                 _ => holder = place,
             }
         }
@@ -122,7 +117,10 @@ mod tests {
 
     fn posted(jobs: &[(u64, &'static str)]) -> Order<&'static str> {
         let mut order = Order::default();
-        jobs.iter().for_each(|&(queue, job)| order.post(&[queue], job));
+        for &(queue, job) in jobs {
+            let place = order.reserve(&[queue]);
+            order.fill(&place, job);
+        }
         order
     }
 
@@ -149,13 +147,13 @@ mod tests {
     fn what_a_callback_sets_up_comes_next_whether_or_not_it_has_returned() {
         let order = &mut posted(&[(1, "a"), (1, "b")]);
         let [a] = started(order, ["a"]);
-        (0..2).for_each(|_| order.expect(&a));
-        order.post(&a, "early");
+        let places = [order.reserve(&a), order.reserve(&a)];
+        order.fill(&places[0], "early");
         let [early] = started(order, ["early"]);
         order.set(&early, Returned);
         order.set(&a, Returned);
         started(order, []);
-        order.post(&a, "late");
+        order.fill(&places[1], "late");
         let [late] = started(order, ["late"]);
         order.set(&late, Returned);
         started(order, ["b"]);
@@ -165,9 +163,9 @@ mod tests {
     fn a_callback_that_waits_for_its_own_work_is_not_passed() {
         let order = &mut posted(&[(1, "a"), (1, "b")]);
         let [a] = started(order, ["a"]);
-        order.expect(&a);
+        let place = order.reserve(&a);
         order.set(&a, Paused);
-        order.post(&a, "own");
+        order.fill(&place, "own");
         let [own] = started(order, ["own"]);
         order.set(&a, Woken);
         order.set(&own, Returned);

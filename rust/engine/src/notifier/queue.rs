@@ -21,10 +21,16 @@ pub struct Queues {
     pub cpu_collectives: Queue,
     /// For sends, receives and GPU work.
     pub others: Queue,
+    /// For jobs that call no collective, and so need no turn among those that may.
+    pub upkeep: Queue,
 }
 
 impl Default for Queues {
     fn default() -> Self {
-        Self { cpu_collectives: Queue::new(true), others: Queue::new(false) }
+        Self {
+            cpu_collectives: Queue::new(true),
+            others: Queue::new(false),
+            upkeep: Queue::new(false),
+        }
     }
 }

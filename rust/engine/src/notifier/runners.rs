@@ -60,10 +60,17 @@ impl Notifier {
     /// Runs `job` in its turn, once `work` has finished.
     pub fn post_after(&'static self, work: &Completion, queue: Queue, job: Job) {
         let parent = parent_for(queue);
-        if parent.len() > 1 {
-            self.state.lock().order.expect(&parent);
+        if parent.len() == 1 {
+            return work.on_finish(move |_| self.post(parent[0], job, queue.is_strict));
         }
-        work.on_finish(move |_| self.post(&parent, job, queue.is_strict));
+        // A callback's calls may be on several groups, which finish in no fixed order.
+        let place = self.state.lock().order.reserve(&parent);
+        work.on_finish(move |_| self.fill(&mut self.state.lock(), &place, job, queue.is_strict));
+    }
+
+    /// As [`post_after`](Self::post_after), but in `queue` itself even if a callback sets it up.
+    pub fn post_aside(&'static self, work: &Completion, queue: Queue, job: Job) {
+        work.on_finish(move |_| self.post(queue.number, job, queue.is_strict));
     }
 
     /// Whether a job that was posted now would run at once.
@@ -74,7 +81,7 @@ impl Notifier {
     /// Runs `job` now, as a callback that keeps no order with others, and waits for it.
     pub fn call(&'static self, job: impl FnOnce() + Send + 'static) {
         let (running, ended) = std::sync::mpsc::channel::<()>();
-        self.post(&[Queue::new(false).number], Box::new(move || (job(), drop(running)).0), false);
+        self.post(Queue::new(false).number, Box::new(move || (job(), drop(running)).0), false);
         let _ = ended.recv();
     }
 
@@ -101,15 +108,16 @@ impl Notifier {
         self.dispatch(&mut state);
     }
 
-    /// Waits for `gate` to open. A callback lets later ones pass meanwhile, and has no `limit`.
+    /// Waits for `gate` to open, and gives `false` if `limit` passes first. A callback lets later ones
+    /// pass meanwhile, and has no `limit`.
     pub fn wait_at(
         &'static self,
         gate: &Gate,
         limit: Duration,
         interrupt: Interrupt,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let Some((place, _)) = CURRENT.with_borrow(Clone::clone) else {
-            return self.wait_until(limit, interrupt, |it| gate.is_open() || it.stopped).map(drop);
+            return self.wait_until(limit, interrupt, |it| gate.is_open() || it.stopped);
         };
         let mut state = self.state.lock();
         if !gate.is_open() {
@@ -119,7 +127,7 @@ impl Notifier {
             self.changed
                 .wait_while(&mut state, |it| it.order.stage(&place) != Some(Stage::Running));
         }
-        Ok(())
+        Ok(true)
     }
 
     /// This thread has waited a while for other ranks. If it runs a callback whose order differs
@@ -164,10 +172,15 @@ impl Notifier {
         }
     }
 
-    fn post(&'static self, parent: &[u64], job: Job, is_strict: bool) {
+    fn post(&'static self, queue: u64, job: Job, is_strict: bool) {
         let mut state = self.state.lock();
-        state.order.post(parent, (job, is_strict));
-        self.dispatch(&mut state);
+        let place = state.order.reserve(&[queue]);
+        self.fill(&mut state, &place, job, is_strict);
+    }
+
+    fn fill(&'static self, state: &mut State, place: &[u64], job: Job, is_strict: bool) {
+        state.order.fill(place, (job, is_strict));
+        self.dispatch(state);
     }
 
     /// Comes after every change of the order.
@@ -246,7 +259,9 @@ mod tests {
     fn a_job_may_wait_for_a_later_one() {
         let ((notifier, queue), gate) = (fresh(), Arc::new(Gate::default()));
         let theirs = gate.clone();
-        post(notifier, queue, move || notifier.wait_at(&theirs, LIMIT, &|| false).unwrap());
+        post(notifier, queue, move || {
+            assert!(notifier.wait_at(&theirs, LIMIT, &|| false).unwrap())
+        });
         post(notifier, queue, move || notifier.open(&gate));
         assert_eq!(notifier.drain(LIMIT, &|| false), Ok(true));
     }
