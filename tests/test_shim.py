@@ -195,8 +195,7 @@ def test_flavours_of_a_release_share_a_shim_and_other_builds_do_not(tmp_path):
     assert len(set(map(identity, torches))) == len(torches)
 
 
-def test_the_engine_needs_no_torch():
-    where = {"PYTHONPATH": str(Path(rsccl.__file__).parents[1])}
+def test_the_engine_needs_no_torch(bare):
     code = "import rsccl._native; print(open('/proc/self/maps').read())"
-    loaded = python("-S", "-c", code, env=where).stdout
+    loaded = python("-S", "-c", code, env=bare.env).stdout
     assert "_native" in loaded and "libc10" not in loaded
