@@ -4,6 +4,7 @@ import contextlib
 import functools
 
 import pytest
+import torch
 
 from harness import Pools, Ranks, rank
 from harness.pass_count import NO_GPU, PassCount
@@ -85,3 +86,14 @@ def launch():
             return started
 
         yield start
+
+
+@pytest.fixture
+def peer_memory_nccl(mps_client):
+    """The variables with which NCCL joins two ranks through peer memory, on one GPU if need be."""
+    if gpu_count() >= 2:
+        return {}
+    if not mps_client or torch.cuda.nccl.version() < (2, 30, 3):
+        pytest.skip("needs two GPUs, or --mps and NCCL 2.30.3")
+    limits = {"NCCL_NVLS_ENABLE": "0", "NCCL_MAX_CTAS": "24"}
+    return {"NCCL_HOSTID": "one host", "NCCL_MULTI_RANK_GPU_ENABLE": "1", **limits}

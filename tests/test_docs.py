@@ -119,8 +119,9 @@ def _register(me):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="registering needs torch 2.16")
-def test_registering_a_handle(ranks):
-    assert ranks(2, "cuda", None, env={"TORCH_SYMMMEM": "NCCL"}).run(_register) == [2, 2]
+def test_registering_a_handle(ranks, peer_memory_nccl):
+    env = {"TORCH_SYMMMEM": "NCCL", **peer_memory_nccl}
+    assert ranks(2, "cuda", None, env=env, fresh=True).run(_register) == [2, 2]
 
 
 def _use_two_gpus(me):

@@ -42,17 +42,10 @@ def crowded_pes(ranks, gpus):
 def symmetric_ranks(ranks):
     """`symmetric_ranks(flavour)` gives two ranks with no group, for torch's symmetric memory."""
     env = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
-    return lambda flavour, **more: ranks(
-        2, "cuda", None, env={**env, "TORCH_SYMMMEM": flavour, **more}
-    )
 
+    def start(flavour, **more):
+        # Torch reads the flavour when it is imported.
+        chosen = {**env, "TORCH_SYMMMEM": flavour, **more}
+        return ranks(2, "cuda", None, env=chosen, fresh=flavour == "NCCL")
 
-@pytest.fixture
-def peer_memory_nccl(gpus, mps_client):
-    """The variables with which NCCL joins two ranks through peer memory, on one GPU if need be."""
-    if gpus >= 2:
-        return {}
-    if not mps_client or torch.cuda.nccl.version() < (2, 30, 3):
-        pytest.skip("needs two GPUs, or --mps and NCCL 2.30.3")
-    limits = {"NCCL_NVLS_ENABLE": "0", "NCCL_MAX_CTAS": "24"}
-    return {"NCCL_HOSTID": "one host", "NCCL_MULTI_RANK_GPU_ENABLE": "1", **limits}
+    return start

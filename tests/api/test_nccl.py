@@ -139,6 +139,7 @@ def read_neighbour(me, group):
 
 
 def nccl_flavour(me, source):
+    same(symm_mem.get_backend(me.device), "NCCL")
     if source == "handle":
         me.init("gloo")
         with rsccl.nccl.handle().register(dist.group.WORLD.group_name):

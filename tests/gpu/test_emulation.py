@@ -21,6 +21,9 @@ def _every_pair_of_float8(me, dtype, name):
     tensor = inputs[me.rank].cuda()
     dist.all_reduce(tensor, op)
     expected = exact.to(dtype).float()
+    if dtype == torch.float8_e4m3fn:
+        # Newer releases of torch saturate here. rsccl lets an overflow show, on every torch.
+        expected[exact.abs() > 464] = torch.nan
     torch.testing.assert_close(tensor.cpu().float(), expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -1,7 +1,8 @@
 //! Waiting for the GPU, which can only be polled if the wait is to end on a failure.
 
 use rsccl_core::{Error, Interrupt, Result};
-use std::time::{Duration, Instant};
+use rsccl_net::clock;
+use std::time::Duration;
 
 const SPIN: Duration = Duration::from_micros(500);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
@@ -16,10 +17,10 @@ pub fn poll_until(
     if is_done() {
         return Ok(true);
     }
-    let start = Instant::now();
+    let start = clock::now();
     let mut next_check = INTERRUPT_PERIOD;
     while !is_done() {
-        let waited = start.elapsed();
+        let waited = clock::since(start);
         if waited >= limit {
             return Ok(false);
         }

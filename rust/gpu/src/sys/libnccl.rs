@@ -52,6 +52,13 @@ pub fn nccl_reduction(dtype: DType, reduce: ReduceOp, has_fp8: bool) -> Option<(
     Some((data_type, op))
 }
 
+/// In a group call, NCCL 2.32.3 gives reduce-scatters that scale the wrong result. 2.28 does not, and
+/// the releases between are not known.
+fn runs_alone(step: &Step, version: i32) -> bool {
+    let Step::ReduceScatter { combine, .. } = step else { return false };
+    version >= 22900 && matches!(combine.reduce, ReduceOp::Avg | ReduceOp::PreMulSum)
+}
+
 pub struct Libnccl(Api);
 
 /// NCCL's version as `(major, minor, patch)`.
@@ -205,7 +212,14 @@ impl Nccl for Libnccl {
         match steps {
             [] => Ok(()),
             [step] => self.enqueue(comm, stream, *step),
-            _ => self.grouped(|| steps.iter().try_for_each(|s| self.enqueue(comm, stream, *s))),
+            _ => {
+                let version = self.version()?;
+                let enqueue = |alone| {
+                    let mut chosen = steps.iter().filter(|step| runs_alone(step, version) == alone);
+                    chosen.try_for_each(|step| self.enqueue(comm, stream, *step))
+                };
+                self.grouped(|| enqueue(false)).and_then(|()| enqueue(true))
+            }
         }
     }
 

@@ -10,8 +10,9 @@ use crate::channel::Channel;
 use crate::link::PeerLink;
 use crate::memory::Region;
 use rsccl_core::{DeviceKind, Error, ErrorKind, Interrupt, Op, Result, Signature, Symptom};
+use rsccl_net::clock;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 fn local_topology(channel: &Channel) -> Result<&LocalTopology> {
     channel.topology.get().ok_or_else(|| channel.closed())?.local()
@@ -89,10 +90,10 @@ impl Transport {
         interrupt: Interrupt,
         run: impl FnOnce(&Bootstrap) -> Result<T>,
     ) -> Result<T> {
-        let (group, start) = (&self.group, Instant::now());
+        let (group, start) = (&self.group, clock::now());
         let keep_waiting = &|| match group.failure.get() {
             Some(failure) => Err(failure.clone()),
-            None if start.elapsed() >= timeout => Err(Error::new(ErrorKind::Timeout, "")),
+            None if clock::since(start) >= timeout => Err(Error::new(ErrorKind::Timeout, "")),
             None if interrupt() => Err(Error::interrupted()),
             None => Ok(()),
         };
