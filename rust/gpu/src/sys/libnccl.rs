@@ -52,8 +52,8 @@ pub fn nccl_reduction(dtype: DType, reduce: ReduceOp, has_fp8: bool) -> Option<(
     Some((data_type, op))
 }
 
-/// In a group call, NCCL 2.32.3 gives reduce-scatters that scale the wrong result. 2.28 does not, and
-/// the releases between are not known.
+/// Reduce-scatters that scale gave wrong sums in a group call on NCCL 2.32.3, and right ones alone.
+/// The cause is not known. 2.28 is right either way, and the releases between are untried.
 fn runs_alone(step: &Step, version: i32) -> bool {
     let Step::ReduceScatter { combine, .. } = step else { return false };
     version >= 22900 && matches!(combine.reduce, ReduceOp::Avg | ReduceOp::PreMulSum)
