@@ -56,7 +56,8 @@ def test_extra_memory_does_not_grow_with_the_tensor(launch, hosts):
 
 def _sockets_for_an_all_reduce(me):
     def sockets():
-        return sum(path.is_socket() for path in Path("/proc/self/fd").iterdir())
+        links = (os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+        return {link for link in links if "socket:" in link}
 
     def meet(key):
         store.set(f"{key} {me.rank}", "")
@@ -64,11 +65,15 @@ def _sockets_for_an_all_reduce(me):
 
     store = dist.distributed_c10d._get_default_store()
     meet("joined")
-    before = sockets()
+    # The control thread opens its own links just after joining.
+    before = set()
+    while (now := sockets()) != before:
+        before = now
+        time.sleep(1)
     meet("counted")
     for count in (1, MIB):
         dist.all_reduce(torch.ones(count))
-    return sockets() - before
+    return len(sockets() - before)
 
 
 def test_an_all_reduce_connects_to_a_logarithmic_number_of_hosts(launch):
