@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import os
+import socket
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -92,6 +93,15 @@ def holdings(me):
         "descriptors": len(os.listdir("/proc/self/fd")),
         "shared mappings": sum("memfd:" in line or "/dev/shm" in line for line in maps),
     }
+
+
+def tcp_sockets():
+    """A copy of each TCP socket of the process, open until the next is taken."""
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if "socket:" in os.path.realpath(f"/proc/self/fd/{fd}"):
+            with socket.socket(fileno=os.dup(fd)) as found:
+                if found.family != socket.AF_UNIX:
+                    yield found
 
 
 def excess(me, baseline):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import rsccl
-from faults.common import LAYOUTS, all_reduce, caught, expect
+from faults.common import LAYOUTS, all_reduce, caught, expect, tcp_sockets
 
 
 def _sum_among(me, lists, late=()):
@@ -148,20 +148,12 @@ def test_no_key_is_left_in_the_store(process, kind, tmp_path):
     assert process.run(_keys_left, kind, str(tmp_path / "store")) == [0]
 
 
-def _tcp_sockets():
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        if "socket:" in os.path.realpath(f"/proc/self/fd/{fd}"):
-            with socket.socket(fileno=os.dup(fd)) as found:
-                if found.family != socket.AF_UNIX:
-                    yield found
-
-
 def _addresses_listened_on(me):
     del os.environ["GLOO_SOCKET_IFNAME"]
     os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
     me.init()
     listens = socket.SOL_SOCKET, socket.SO_ACCEPTCONN
-    return {found.getsockname()[0] for found in _tcp_sockets() if found.getsockopt(*listens)}
+    return {found.getsockname()[0] for found in tcp_sockets() if found.getsockopt(*listens)}
 
 
 def test_nccls_interface_is_the_only_one_listened_on(launch):
@@ -173,7 +165,7 @@ def _seconds_to_first_probe(me):
     return {
         found.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         * found.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE)
-        for found in _tcp_sockets()
+        for found in tcp_sockets()
         if not found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
         and found.getpeername()[1] != int(os.environ["MASTER_PORT"])
     }

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from faults.common import PROMPT, all_reduce, caught, expect
+from faults.common import PROMPT, all_reduce, caught, expect, tcp_sockets
 from harness import rank as inside
 
 
@@ -98,15 +98,8 @@ def test_an_unknown_interface_is_refused_with_the_valid_ones(unjoined):
 
 
 def _listening_ports(me):
-    ports = []
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        if "socket:" in os.path.realpath(f"/proc/self/fd/{fd}"):
-            found = socket.socket(fileno=fd)
-            is_listening = found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-            if is_listening and found.family != socket.AF_UNIX:
-                ports.append(found.getsockname()[1])
-            found.detach()
-    return ports
+    listens = socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+    return [found.getsockname()[1] for found in tcp_sockets() if found.getsockopt(*listens)]
 
 
 def test_stray_connections_disturb_nothing(launch):
