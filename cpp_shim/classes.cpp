@@ -21,7 +21,10 @@ using Class = py::class_<T, Base, c10::intrusive_ptr<T>>;
 void addOptions(py::module_& module) {
   const auto make = [](std::optional<std::string> algorithm, bool deterministic,
                        bool highPriorityStream, std::optional<int64_t> sharedMemoryBytes,
-                       std::optional<Options::NcclConfig> ncclConfig) {
+                       std::optional<Options::NcclConfig> ncclConfig,
+                       std::optional<std::string> localTransport,
+                       std::optional<std::string> networkTransport,
+                       std::optional<std::string> compression) {
     TORCH_CHECK_VALUE(sharedMemoryBytes.value_or(0) >= 0, "rsccl: shared_memory_bytes is negative");
     auto options = c10::make_intrusive<Options>();
     options->algorithm = std::move(algorithm);
@@ -29,6 +32,9 @@ void addOptions(py::module_& module) {
     options->highPriorityStream = highPriorityStream;
     options->sharedMemoryBytes = sharedMemoryBytes;
     options->ncclConfig = ncclConfig.value_or(Options::NcclConfig());
+    options->localTransport = std::move(localTransport);
+    options->networkTransport = std::move(networkTransport);
+    options->compression = std::move(compression);
     engine([&] { ffi::check_options(options->forEngine()); });
     return options;
   };
@@ -38,12 +44,16 @@ void addOptions(py::module_& module) {
   Class<Options, c10d::Backend::Options>(module, "Options", "The pg_options of an rsccl group.")
       .def(py::init(make), py::kw_only(), "algorithm"_a = py::none(), "deterministic"_a = false,
            "high_priority_stream"_a = false, "shared_memory_bytes"_a = py::none(),
-           "nccl_config"_a = py::none())
+           "nccl_config"_a = py::none(), "local_transport"_a = py::none(),
+           "network_transport"_a = py::none(), "compression"_a = py::none())
       .def_readonly("algorithm", &Options::algorithm)
       .def_readonly("deterministic", &Options::deterministic)
       .def_readonly("high_priority_stream", &Options::highPriorityStream)
       .def_readonly("shared_memory_bytes", &Options::sharedMemoryBytes)
       .def_readonly("nccl_config", &Options::ncclConfig)
+      .def_readonly("local_transport", &Options::localTransport)
+      .def_readonly("network_transport", &Options::networkTransport)
+      .def_readonly("compression", &Options::compression)
       .def_readwrite("_lazy_init", &Options::lazyInit)
       .def_readwrite("_rendezvous_in_group", &Options::rendezvousInGroup)
       .def("__copy__", copy)

@@ -26,7 +26,10 @@ struct Options final : c10d::Backend::Options {
         deterministic,
         highPriorityStream || c10d::getCvarBool({"TORCH_NCCL_HIGH_PRIORITY"}, false),
         sharedMemoryBytes.value_or(-1),
-        {}};
+        {},
+        localTransport.value_or(""),
+        networkTransport.value_or(""),
+        compression.value_or("")};
     for (const auto& [name, value] : ncclConfig) {
       options.nccl.push_back({name, std::visit([](auto& v) { return c10::str(v); }, value)});
     }
@@ -38,6 +41,7 @@ struct Options final : c10d::Backend::Options {
   bool highPriorityStream = false;
   std::optional<int64_t> sharedMemoryBytes;
   NcclConfig ncclConfig;
+  std::optional<std::string> localTransport, networkTransport, compression;
   // Only the options of torch's nccl set these.
   bool lazyInit = false;
   bool rendezvousInGroup = false;

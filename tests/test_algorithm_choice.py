@@ -1,6 +1,8 @@
 """What can be known of the GPU algorithms without a GPU."""
 
 import json
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +27,9 @@ def test_every_kernel_compiles(capability, size):
         ({"algorithm": "tree"}, "use auto, nccl, ring, gather_sum, broadcast_sum, two_shot"),
         ({"algorithm": "int8"}, "lossy"),
         ({"algorithm": "ring", "deterministic": True}, "not deterministic"),
+        ({"local_transport": "tcp"}, "local_transport=tcp is not valid; use one of auto, nccl, p"),
+        ({"network_transport": "ib"}, "use one of auto, nccl, tcp"),
+        ({"compression": "fp8"}, "use one of auto, lossless, off"),
     ],
 )
 def test_bad_options_are_refused(options, complaint):
@@ -35,6 +40,11 @@ def test_bad_options_are_refused(options, complaint):
 def _bad_variable(me):
     with pytest.raises(ValueError, match="RSCCL_ALGO=tree is not valid; use one of auto, nccl"):
         me.init()
+    with (
+        mock.patch.dict(os.environ, RSCCL_ALGO="", RSCCL_COMPRESSION="on"),
+        pytest.raises(ValueError, match="RSCCL_COMPRESSION=on is not valid; use one of auto, loss"),
+    ):
+        rsccl.Options()
 
 
 def test_a_bad_variable_lists_the_valid_values(launch):

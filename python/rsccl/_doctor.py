@@ -23,8 +23,11 @@ from rsccl import _launcher, _replace
 
 SETTINGS = [
     "RSCCL_ALGO",
+    "RSCCL_COMPRESSION",
     "RSCCL_HOST_ID",
+    "RSCCL_LOCAL_TRANSPORT",
     "RSCCL_LOG",
+    "RSCCL_NETWORK_TRANSPORT",
     "RSCCL_REPLACE",
     "RSCCL_SOCKET_IFNAME",
     "RSCCL_TORCH_DIR",

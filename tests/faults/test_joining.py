@@ -46,6 +46,7 @@ def test_every_rank_is_shown_a_setting_that_differs(launch):
     for odd, sides in [
         ({"deterministic": True}, "deterministic=false, but rank 1 has deterministic=true"),
         ({"algorithm": "two_shot"}, "algorithm=auto, but rank 1 has algorithm=two_shot"),
+        ({"compression": "off"}, "compression=auto, but rank 1 has compression=off"),
     ]:
         expect(ranks.run(caught, _new_group, odd), f"rank 0 has {sides}")
     assert ranks.run(caught, _new_group, {"shared_memory_bytes": 0}) == [None] * 4

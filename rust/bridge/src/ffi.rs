@@ -94,6 +94,10 @@ mod bridge {
         /// Negative for the default.
         shared_memory_bytes: i64,
         nccl: Vec<Setting>,
+        /// These three are empty for the default.
+        local_transport: String,
+        network_transport: String,
+        compression: String,
     }
 
     struct Membership {

@@ -12,6 +12,7 @@ use rsccl_engine::{
     Rank, ReduceOp, Stream,
 };
 use smallvec::SmallVec;
+use std::str::FromStr;
 use std::sync::Arc;
 
 pub struct Group(engine::Group);
@@ -39,6 +40,11 @@ pub fn operation_name(kind: ffi::Kind) -> &'static str {
     Kind::ALL[usize::from(kind.repr)].name()
 }
 
+fn choice<T: FromStr<Err = Error>>(name: &str, word: &str) -> Result<Option<T>, Error> {
+    let named = |error: Error| Error::invalid(format_args!("{name}={}", error.message));
+    (!word.is_empty()).then(|| word.parse().map_err(named)).transpose()
+}
+
 fn options(options: &ffi::Options) -> Result<engine::Config, Error> {
     let mut config = engine::Config::default();
     options.nccl.iter().try_for_each(|setting| config.nccl.set(&setting.name, &setting.value))?;
@@ -47,6 +53,9 @@ fn options(options: &ffi::Options) -> Result<engine::Config, Error> {
     config.deterministic = options.deterministic;
     config.high_priority_stream = options.high_priority_stream;
     config.shared_memory_bytes = options.shared_memory_bytes.try_into().ok();
+    config.local_transport = choice("local_transport", &options.local_transport)?;
+    config.network_transport = choice("network_transport", &options.network_transport)?;
+    config.compression = choice("compression", &options.compression)?;
     Ok(config)
 }
 

@@ -14,6 +14,8 @@ mod dtype;
 mod error;
 #[warn(missing_docs)]
 mod op;
+#[warn(missing_docs)]
+mod paths;
 pub mod quantized;
 mod roster;
 pub mod schedule;
@@ -35,6 +37,7 @@ pub use completion::{Completion, Done, Interrupt, Outcome};
 pub use dtype::{DType, Factor, ReduceOp};
 pub use error::{Error, ErrorKind, Result};
 pub use op::{Buffer, Kind, Op, Parts, Rank};
+pub use paths::{Compression, LocalTransport, NetworkTransport, Paths};
 pub use roster::Roster;
 pub use side_channel::{Listener, SideChannel};
 pub use signature::Signature;

@@ -8,7 +8,7 @@ use crate::reduce::Isa;
 use crate::shm::{Doorbell, Mapping, Offer, OwnDoorbell, ShmDomain, Topics};
 use crate::transport::Transport;
 use rsccl_core::schedule::{Layout, Schedule};
-use rsccl_core::{Error, ErrorKind, Interrupt, Result, Roster, Supervisor};
+use rsccl_core::{Compression, Error, ErrorKind, Interrupt, Result, Roster, Supervisor};
 use rsccl_net::Listener;
 use rsccl_net::tcp::{ConnectionManager, Network, Traffic};
 use rsccl_os::descriptor;
@@ -24,6 +24,8 @@ pub struct Config {
     /// The most shared memory that this rank reserves for the group: 2 MiB unless set. With 0, or
     /// with too little for the ranks of its host, it reaches every peer over TCP.
     pub shared_memory_bytes: Option<usize>,
+    /// Equal on all ranks.
+    pub compression: Compression,
 }
 
 /// What a rank opens before the group meets.

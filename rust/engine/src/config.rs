@@ -1,8 +1,10 @@
 //! What a group is told when it is made.
 
 use crate::method::Method;
-use crate::settings::default_method;
-use rsccl_core::{AlgorithmName, Error, Rank, Result};
+use crate::settings::{default_method, or_variable};
+use rsccl_core::{
+    AlgorithmName, Compression, Error, LocalTransport, NetworkTransport, Paths, Rank, Result,
+};
 use rsccl_gpu::{NcclConfig, nccl_version};
 
 /// A group's settings. It may gain fields, so start from the default.
@@ -19,12 +21,19 @@ pub struct Config {
     pub shared_memory_bytes: Option<usize>,
     /// For each of the group's NCCL communicators.
     pub nccl: NcclConfig,
+    /// By default, `RSCCL_LOCAL_TRANSPORT`.
+    pub local_transport: Option<LocalTransport>,
+    /// By default, `RSCCL_NETWORK_TRANSPORT`.
+    pub network_transport: Option<NetworkTransport>,
+    /// By default, `RSCCL_COMPRESSION`.
+    pub compression: Option<Compression>,
 }
 
 impl Config {
     /// The group's algorithm, if the settings agree with each other.
     pub fn check(&self) -> Result<AlgorithmName> {
         self.nccl.check(nccl_version)?;
+        self.paths()?;
         let method = self.method.map_or_else(default_method, Ok)?;
         let objection = match method {
             _ if method.codec.is_lossy() => "is lossy, so it must be asked for call by call",
@@ -32,6 +41,14 @@ impl Config {
             _ => return Ok(method.algorithm),
         };
         Err(Error::invalid(format_args!("the algorithm \"{method}\" {objection}")))
+    }
+
+    pub(crate) fn paths(&self) -> Result<Paths> {
+        Ok(Paths {
+            local: or_variable(self.local_transport, "RSCCL_LOCAL_TRANSPORT")?,
+            network: or_variable(self.network_transport, "RSCCL_NETWORK_TRANSPORT")?,
+            compression: or_variable(self.compression, "RSCCL_COMPRESSION")?,
+        })
     }
 }
 

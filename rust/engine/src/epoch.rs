@@ -9,7 +9,7 @@ use crate::watchdog::Watched;
 use parking_lot::Mutex;
 use rsccl_control::{Joining, Member, Settings};
 use rsccl_core::{
-    AlgorithmName, DeviceKind, Error, ErrorKind, Op, Result, Store, Supervisor, Symptom,
+    AlgorithmName, DeviceKind, Error, ErrorKind, Op, Paths, Result, Store, Supervisor, Symptom,
 };
 use rsccl_gpu::Journal;
 use std::collections::BTreeMap;
@@ -38,6 +38,7 @@ impl Borrowers {
 pub struct Lasting {
     pub config: Config,
     pub algorithm: AlgorithmName,
+    pub paths: Paths,
     pub policy: GpuPolicy,
     pub timeouts: Timeouts,
     pub abort_hooks: AbortHooks,
@@ -47,10 +48,10 @@ pub struct Lasting {
 
 impl Lasting {
     pub fn new(config: Config, timeout: Duration) -> Result<Self> {
-        let (algorithm, policy) = (config.check()?, GpuPolicy::from_env()?);
+        let (algorithm, paths, policy) = (config.check()?, config.paths()?, GpuPolicy::from_env()?);
         let (timeouts, abort_hooks, collectives, is_timed) = Default::default();
         let lasting =
-            Self { config, algorithm, policy, timeouts, abort_hooks, collectives, is_timed };
+            Self { config, algorithm, paths, policy, timeouts, abort_hooks, collectives, is_timed };
         lasting.timeouts.set(timeout);
         Ok(lasting)
     }
@@ -58,7 +59,14 @@ impl Lasting {
     /// Ranks that differed in these would choose different algorithms for one call.
     fn shared_settings(&self) -> Settings {
         let (deterministic, algorithm) = (self.config.deterministic, self.algorithm);
-        Settings(vec![format!("deterministic={deterministic}"), format!("algorithm={algorithm}")])
+        let Paths { local, network, compression } = self.paths;
+        Settings(vec![
+            format!("deterministic={deterministic}"),
+            format!("algorithm={algorithm}"),
+            format!("local_transport={local}"),
+            format!("network_transport={network}"),
+            format!("compression={compression}"),
+        ])
     }
 }
 
@@ -97,7 +105,9 @@ impl Epoch {
             lasting.config.clone();
         let (process, interrupt) = (Process::current(), &interrupted);
 
-        let endpoint = rsccl_cpu::Endpoint::bind(&rsccl_cpu::Config { shared_memory_bytes })?;
+        let (paths, compression) = (lasting.paths, lasting.paths.compression);
+        let cpu_config = rsccl_cpu::Config { shared_memory_bytes, compression };
+        let endpoint = rsccl_cpu::Endpoint::bind(&cpu_config)?;
         let (rank, peer_info) = (*rank, endpoint.peer_info());
         let joining =
             Joining { store: &*store, name, rank, global_ranks, peer_info, timeout, interrupt };
@@ -108,7 +118,7 @@ impl Epoch {
         let supervisor = CpuSupervisor(member.clone(), &process.notifier, queues.cpu_collectives);
         let cpu = endpoint.connect(&roster, Arc::new(supervisor), timeout, &stop);
         let cpu = cpu.map_err(|error| member.diagnose(Symptom::Known(error)))?;
-        let gpu_config = rsccl_gpu::Config { deterministic, high_priority_stream, nccl };
+        let gpu_config = rsccl_gpu::Config { deterministic, high_priority_stream, nccl, paths };
         let journal = Arc::new(GpuJournal(member.clone()));
         let gpu = rsccl_gpu::Transport::new(&roster, gpu_config, member.clone(), journal);
 

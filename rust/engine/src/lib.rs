@@ -50,8 +50,9 @@ pub use process::{operation_counts, prepare_exit, set_interrupt};
 pub use released::{Algorithm, Op, Options};
 pub use rsccl_control::dump_trace;
 pub use rsccl_core::{
-    AlgorithmName, Buffer, Codec, DType, Done, Error, ErrorKind, Factor, Kind, Op as Operation,
-    Outcome, Parts, Rank, ReduceOp, Result, Store,
+    AlgorithmName, Buffer, Codec, Compression, DType, Done, Error, ErrorKind, Factor, Kind,
+    LocalTransport, NetworkTransport, Op as Operation, Outcome, Parts, Rank, ReduceOp, Result,
+    Store,
 };
 pub use rsccl_gpu::{
     NcclConfig, Region, Stream, allocate, compile_kernels, free, nccl_version, tuning_file,

@@ -239,7 +239,14 @@ impl From<Options> for Config {
         let Options { algorithm, deterministic, high_priority_stream, shared_memory_bytes, nccl } =
             options;
         let method = algorithm.map(Method::from);
-        Self { method, deterministic, high_priority_stream, shared_memory_bytes, nccl }
+        Self {
+            method,
+            deterministic,
+            high_priority_stream,
+            shared_memory_bytes,
+            nccl,
+            ..Self::default()
+        }
     }
 }
 

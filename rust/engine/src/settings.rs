@@ -2,6 +2,7 @@
 
 use crate::method::Method;
 use rsccl_core::{Error, Result};
+use strum::VariantArray;
 use tracing::level_filters::LevelFilter;
 
 /// The value that the first of `names` to be set chooses among `choices`.
@@ -35,6 +36,15 @@ pub fn default_method() -> Result<Method> {
     let exact = Method::all().iter().filter(|(_, method)| !method.codec.is_lossy());
     let choices: Vec<_> = exact.copied().collect();
     Ok(choice(&["RSCCL_ALGO"], &choices)?.unwrap_or_default())
+}
+
+/// What the program has `given`, or else what the variable `name` asks for.
+pub fn or_variable<T>(given: Option<T>, name: &str) -> Result<T>
+where
+    T: VariantArray + Copy + Default + Into<&'static str>,
+{
+    let choices: Vec<_> = T::VARIANTS.iter().map(|value| ((*value).into(), *value)).collect();
+    given.map_or_else(|| Ok(choice(&[name], &choices)?.unwrap_or_default()), Ok)
 }
 
 /// What becomes of kernels that are still running when their group fails.

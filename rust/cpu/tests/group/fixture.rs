@@ -55,7 +55,7 @@ pub fn roster(hosts: &[u32], endpoints: &[Endpoint]) -> Roster {
 
 pub fn endpoint(shared_memory_bytes: Option<usize>) -> Endpoint {
     rsccl_net::hint_master("127.0.0.1");
-    Endpoint::bind(&Config { shared_memory_bytes }).unwrap()
+    Endpoint::bind(&Config { shared_memory_bytes, ..Config::default() }).unwrap()
 }
 
 impl Group {

@@ -3,7 +3,7 @@
 use crate::device::{Device, Devices, Pooled};
 use crate::memory::Regions;
 use crate::sys::{NcclConfig, Stream};
-use rsccl_core::{Error, ErrorKind, Op, Rank, SideChannel, Supervisor, Symptom};
+use rsccl_core::{Error, ErrorKind, Op, Paths, Rank, SideChannel, Supervisor, Symptom};
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -17,6 +17,8 @@ pub struct Config {
     pub high_priority_stream: bool,
     /// For each of the group's communicators.
     pub nccl: NcclConfig,
+    /// Which links it uses.
+    pub paths: Paths,
 }
 
 /// Is told when each operation begins, and when it ends well.
