@@ -3,7 +3,7 @@
 use super::algorithm::Algorithm;
 use super::launcher::{Launcher, Steps};
 use crate::bootstrap::Member;
-use rsccl_core::{Op, Result};
+use rsccl_core::{Op, Result, Signature};
 use smallvec::SmallVec;
 
 /// Each operation's scratch space starts on a boundary that suits NCCL's widest loads.
@@ -48,18 +48,37 @@ impl Batch {
         self.on_peer_link == self.entries.len()
     }
 
-    /// Enqueues what the link can run as one group, and then the rest in order.
+    /// NCCL takes the operations as one group. Other links compare each collective with the peers',
+    /// who may have made separate calls, so they take only sends and receives together.
     #[inline]
     pub fn launch(&self, launcher: &Launcher, ops: &[Op], scratch: usize) -> Result<()> {
-        let each = || {
-            let entries = self.entries.iter().zip(ops);
-            entries.map(|(entry, op)| (entry.algorithm, op, entry.offset.map(|at| scratch + at)))
-        };
-        let mut steps = Steps::new();
-        each().try_for_each(|(algorithm, op, at)| algorithm.plan(launcher, op, at, &mut steps))?;
-        if !steps.is_empty() {
-            launcher.run(&steps)?;
+        let entries = self.entries.iter().zip(ops);
+        let all = entries.map(|(it, op)| (it.algorithm, op, it.offset.map(|at| scratch + at)));
+        if ops.len() == 1 || launcher.links.outermost().nccl_comm().is_some() {
+            return launch_together(launcher, all);
         }
-        each().try_for_each(|(algorithm, op, at)| algorithm.launch(launcher, op, at))
+        let transfers = all.clone().filter(|(_, op, _)| op.kind.is_point_to_point());
+        if let Some((_, first, _)) = transfers.clone().next() {
+            launch_together(&Launcher { call: &Signature::of(first), ..*launcher }, transfers)?;
+        }
+        all.filter(|(_, op, _)| !op.kind.is_point_to_point()).try_for_each(|one| {
+            let launcher = Launcher { call: &Signature::of(one.1), ..*launcher };
+            launch_together(&launcher, [one].into_iter())
+        })
     }
+}
+
+/// Enqueues what the link can run as one group, and then the rest in order.
+#[inline]
+fn launch_together<'a>(
+    launcher: &Launcher,
+    mut each: impl Iterator<Item = (&'static dyn Algorithm, &'a Op, Option<usize>)> + Clone,
+) -> Result<()> {
+    let mut steps = Steps::new();
+    each.clone()
+        .try_for_each(|(algorithm, op, at)| algorithm.plan(launcher, op, at, &mut steps))?;
+    if !steps.is_empty() {
+        launcher.run(&steps)?;
+    }
+    each.try_for_each(|(algorithm, op, at)| algorithm.launch(launcher, op, at))
 }

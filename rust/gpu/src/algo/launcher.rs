@@ -5,19 +5,23 @@ use crate::device::Kernel;
 use crate::link::{Links, PeerLink};
 use crate::memory::Regions;
 use crate::sys::{Step, Stream};
-use rsccl_core::Result;
+use rsccl_core::{Result, Signature};
 use smallvec::SmallVec;
 
 pub type Steps = SmallVec<[Step; 2]>;
 
+#[derive(Clone, Copy)]
 pub struct Launcher<'a> {
     pub member: Member,
     pub stream: Stream,
     pub links: &'a Links,
+    /// The operation that is being enqueued.
+    pub call: &'a Signature,
     /// Present if one of the batch's algorithms uses peer memory.
     pub peer: Option<PeerAccess<'a>>,
 }
 
+#[derive(Clone, Copy)]
 pub struct PeerAccess<'a> {
     pub link: &'a PeerLink,
     pub regions: &'a Regions,
@@ -31,7 +35,7 @@ impl Launcher<'_> {
     /// Enqueues `steps` on the link that reaches every rank.
     #[inline]
     pub fn run(&self, steps: &[Step]) -> Result<()> {
-        self.links.outermost().launch(self.stream, steps)
+        self.links.outermost().launch(self.stream, steps, self.call)
     }
 
     pub fn run_kernel<T>(&self, kernel: Kernel, argument: &T) -> Result<()> {

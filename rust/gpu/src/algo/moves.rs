@@ -63,7 +63,7 @@ impl Launcher<'_> {
             Kind::AllToAll
                 if is_whole(&op.input)
                     && is_whole(&op.output)
-                    && self.links.nccl_comm().is_some() =>
+                    && self.links.outermost().nccl_comm().is_some() =>
             {
                 let (from, to, bytes) = (input.addr, output.addr, input_for(0).bytes(op.dtype));
                 steps.extend((bytes > 0).then_some(Step::AllToAll {

@@ -62,7 +62,7 @@ impl Channel {
             device.cuda.record(self.inputs_ready.get(), request.caller)?;
             device.cuda.wait(stream, self.inputs_ready.get())?;
         }
-        let launch = |beacon| self.launch_in_turn(links, stream, request, beacon);
+        let launch = |beacon| self.launch_in_turn(links, stream, request, &signature, beacon);
         if let Some(capture) = request.capture {
             let beacon = self.replays.enrol(capture, stream, (signature, timeout))?;
             let launch = || match request.batch.uses_only_peer_memory() {
@@ -86,14 +86,15 @@ impl Channel {
         links: &Links,
         stream: Stream,
         &Request { ops, batch, scratch, capture, new_peers, .. }: &Request,
+        call: &Signature,
         Beacon { word: replay_word, number: replay_number }: Beacon,
     ) -> Result<()> {
         if !new_peers.is_empty() {
             let aside = self.warm_up_stream.get_or_init(|| self.member.device.stream(false));
             links.outermost().warm_up(aside.as_ref().map_err(Error::clone)?.get(), new_peers)?;
         }
-        let mut launcher = Launcher { member: self.member, stream, links, peer: None };
-        if !batch.uses_peer_memory() && links.nccl_comm().is_some() {
+        let mut launcher = Launcher { member: self.member, stream, links, call, peer: None };
+        if !batch.uses_peer_memory() && links.outermost().nccl_comm().is_some() {
             return batch.launch(&launcher, ops, scratch);
         }
         let peer_link = batch.uses_peer_memory().then(|| self.peer_link()).transpose()?;

@@ -1,12 +1,14 @@
 //! What a channel asks of a link.
 
 use crate::sys::{Comm, Step, Stream};
-use rsccl_core::{Rank, Result, Symptom};
+use rsccl_core::{Rank, Result, Signature, Symptom};
 
 /// One thread at a time may use a link, but for the methods that say otherwise.
 pub trait Link: Send + Sync {
-    /// Enqueues `steps`, which do not wait for each other.
-    fn launch(&self, stream: Stream, steps: &[Step]) -> Result<()>;
+    /// Enqueues `steps`, which do not wait for each other. They are part of the collective `call`,
+    /// which the peers have made too. Or else they are the caller's own sends and receives, and
+    /// `call` is the first of them.
+    fn launch(&self, stream: Stream, steps: &[Step], call: &Signature) -> Result<()>;
 
     /// The communicator, if the link is NCCL's. NCCL orders its calls across streams itself.
     fn nccl_comm(&self) -> Option<Comm> {

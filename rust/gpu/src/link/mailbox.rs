@@ -8,7 +8,7 @@ use crate::bootstrap::{Bootstrap, Member};
 use crate::device::{Kernel, KernelFactor, Module, Pooled, Source, is_arithmetic};
 use crate::memory::{Addresses, Region};
 use crate::sys::{Combine, Event, Grid, Step, Stream};
-use rsccl_core::{DType, MOST_PEERS, Rank, ReduceOp, Result};
+use rsccl_core::{DType, MOST_PEERS, Rank, ReduceOp, Result, Signature};
 use std::ffi::CStr;
 
 pub static SOURCE: Source = Source {
@@ -184,7 +184,7 @@ impl Link for Mailboxes {
         Ok(())
     }
 
-    fn launch(&self, stream: Stream, steps: &[Step]) -> Result<()> {
+    fn launch(&self, stream: Stream, steps: &[Step], _: &Signature) -> Result<()> {
         let Member { device, rank, size, .. } = self.member;
         let (everyone, others) = (0..size, (0..size).filter(move |peer| *peer != rank));
         let mut pairwise = Transfers::default();

@@ -3,7 +3,7 @@
 use super::interface::Link;
 use crate::bootstrap::{Bootstrap, Member};
 use crate::sys::{Comm, NcclConfig, Step, Stream};
-use rsccl_core::{Error, Rank, Result, Symptom};
+use rsccl_core::{Error, Rank, Result, Signature, Symptom};
 use rsccl_nccl_sys::UniqueId;
 use std::num::NonZeroUsize;
 
@@ -60,7 +60,7 @@ fn share_ids(bootstrap: &Bootstrap) -> Result<Vec<UniqueId>> {
 }
 
 impl Link for NcclLink {
-    fn launch(&self, stream: Stream, steps: &[Step]) -> Result<()> {
+    fn launch(&self, stream: Stream, steps: &[Step], _: &Signature) -> Result<()> {
         self.member.device.nccl.launch(self.comm, stream, steps)
     }
 
@@ -75,7 +75,8 @@ impl Link for NcclLink {
         let both_ways = |&peer: &Rank| {
             [Step::Send { from, bytes, peer, tag }, Step::Recv { to: from + 1, bytes, peer, tag }]
         };
-        self.launch(stream, &peers.iter().flat_map(both_ways).collect::<Vec<_>>())
+        let steps: Vec<_> = peers.iter().flat_map(both_ways).collect();
+        self.member.device.nccl.launch(self.comm, stream, &steps)
     }
 
     fn async_error(&self) -> Option<Symptom> {
