@@ -20,6 +20,8 @@ pub struct Member {
 
 pub struct Bootstrap<'a> {
     pub member: Member,
+    /// Each rank's number in the group, where the ranks are some of a larger channel's.
+    pub subset: Option<Vec<Rank>>,
     pub side_channel: &'a dyn SideChannel,
     /// Equal on all ranks, and used for nothing else.
     pub key: String,
@@ -28,20 +30,42 @@ pub struct Bootstrap<'a> {
 }
 
 impl Bootstrap<'_> {
+    /// The same among `ranks` alone, which all call it. Each is then known by its index there.
+    #[allow(dead_code)]
+    pub fn among(&self, ranks: &[Rank]) -> Self {
+        let rank = ranks.iter().position(|rank| *rank == self.member.rank).expect("it is one");
+        Self {
+            member: Member { rank, size: ranks.len(), ..self.member },
+            subset: Some(ranks.iter().map(|rank| self.group_rank(*rank)).collect()),
+            key: format!("{}/among", self.key),
+            ..*self
+        }
+    }
+
+    /// What the group calls another of the channel's ranks.
+    pub fn group_rank(&self, rank: Rank) -> Rank {
+        self.member.peer.unwrap_or(self.subset.as_ref().map_or(rank, |ranks| ranks[rank]))
+    }
+
     /// To one of the channel's ranks, or else to all the others.
     pub fn send(&self, to: Option<Rank>, topic: &str, value: &impl Serialize) -> Result<()> {
         let bytes = postcard::to_stdvec(value).map_err(|error| Error::system("encoding", error))?;
         let key = format!("{}/{topic}", self.key);
-        match self.member.peer.or(to) {
-            _ if self.member.size == 1 => Ok(()),
-            Some(to) => self.side_channel.send(to, &key, &bytes),
-            None => self.side_channel.broadcast(&key, &bytes),
+        let Member { rank, size, peer, .. } = self.member;
+        let send = |to| self.side_channel.send(self.group_rank(to), &key, &bytes);
+        match to {
+            _ if size == 1 => Ok(()),
+            Some(to) => send(to),
+            None if peer.is_none() && self.subset.is_none() => {
+                self.side_channel.broadcast(&key, &bytes)
+            }
+            None => (0..size).filter(|to| *to != rank).try_for_each(send),
         }
     }
 
     /// Waits for what another of the channel's ranks sends.
     pub fn receive<T: DeserializeOwned>(&self, from: Rank, topic: &str) -> Result<T> {
-        let (from, key) = (self.member.peer.unwrap_or(from), format!("{}/{topic}", self.key));
+        let (from, key) = (self.group_rank(from), format!("{}/{topic}", self.key));
         loop {
             if let Some(bytes) = self.side_channel.receive(from, &key, ASK_EVERY) {
                 let malformed =

@@ -115,7 +115,7 @@ impl Channel {
         keep_waiting: &'a dyn Fn() -> Result<()>,
     ) -> Bootstrap<'a> {
         let (side_channel, key) = (&*self.group.side_channel, format!("{}/{topic}", self.key));
-        Bootstrap { member: self.member, side_channel, key, keep_waiting }
+        Bootstrap { member: self.member, subset: None, side_channel, key, keep_waiting }
     }
 
     /// Starts to use `links`. Gives them back if they came too late.
