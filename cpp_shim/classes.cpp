@@ -8,6 +8,7 @@
 #include "direct.h"
 #include "errors.h"
 #include "segments.h"
+#include "shortcuts.h"
 
 namespace rsccl {
 namespace {
@@ -124,6 +125,7 @@ void addBackend(py::module_& module) {
   };
   Class<Backend, c10d::Backend> backend(module, "Backend");
   addDirectCalls(backend);
+  module.def("install_shortcuts", installShortcuts);
   module.def("wanting_work", wantingWork);
   module.def("segments_by_age", segmentsByAge, WithoutGil());
   backend.def_static("_join", join, WithoutGil())

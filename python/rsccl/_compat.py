@@ -141,6 +141,7 @@ def install() -> None:
     _wrap("monitored_barrier", _monitored_barrier)
     _wrap("_register_comm_hook", _register_comm_hook)
     _let_callbacks_pass_a_waiting_one()
+    native.install_shortcuts()
     _give_direct_callers_work()
     if not hasattr(dist, "set_timeout"):
         groups: Any = dist.ProcessGroup
