@@ -44,6 +44,7 @@ def _new_group(me, odd):
 def test_every_rank_is_shown_a_setting_that_differs(launch):
     ranks = launch(4)
     for odd, sides in [
+        ({"nccl_config": {"max_ctas": 4}}, "max_ctas unset, but rank 1 has max_ctas=4"),
         ({"deterministic": True}, "deterministic=false, but rank 1 has deterministic=true"),
         ({"algorithm": "two_shot"}, "algorithm=auto, but rank 1 has algorithm=two_shot"),
         ({"compression": "off"}, "compression=auto, but rank 1 has compression=off"),

@@ -60,13 +60,14 @@ impl Lasting {
     fn shared_settings(&self) -> Settings {
         let (deterministic, algorithm) = (self.config.deterministic, self.algorithm);
         let Paths { local, network, compression } = self.paths;
-        Settings(vec![
+        let own = [
             format!("deterministic={deterministic}"),
             format!("algorithm={algorithm}"),
             format!("local_transport={local}"),
             format!("network_transport={network}"),
             format!("compression={compression}"),
-        ])
+        ];
+        Settings(own.into_iter().chain(self.config.nccl.shared_fields()).collect())
     }
 }
 

@@ -41,6 +41,10 @@ const FIELDS: &[(&str, Release, Slot)] = &[
     ("traffic_class", (2, 25, 0), Slot::Integer(|config| &mut config.traffic_class)),
 ];
 
+/// The others decide which channels and algorithms a rank expects of its peers, and NCCL does not
+/// compare them.
+const MAY_DIFFER: [&str; 3] = ["cga_cluster_size", "comm_name", "traffic_class"];
+
 impl NcclConfig {
     /// Sets a field by the name that it has in torch's `ProcessGroupNCCL.NCCLConfig`.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
@@ -74,6 +78,17 @@ impl NcclConfig {
             }
         }
         Ok(())
+    }
+
+    /// Each field that must be equal on all ranks, as `name=value`, whether or not it is set.
+    pub fn shared_fields(&self) -> impl Iterator<Item = String> {
+        let shared = FIELDS.iter().enumerate().filter(|(_, (name, ..))| !MAY_DIFFER.contains(name));
+        shared.map(|(field, (name, ..))| match self.values.get(&field) {
+            None => format!("{name} unset"),
+            Some(Value::Integer(number)) => format!("{name}={number}"),
+            // NCCL ignores the case of a network's name.
+            Some(Value::Text(text)) => format!("{name}={}", text.to_string_lossy().to_lowercase()),
+        })
     }
 
     pub(super) fn raw(&self) -> sys::Config {
@@ -131,6 +146,14 @@ mod tests {
         let name = with("comm_name", "tensor parallel").raw().comm_name;
         // SAFETY: the text is never freed.
         assert_eq!(unsafe { CStr::from_ptr(name) }, c"tensor parallel");
+    }
+
+    #[test]
+    fn ranks_may_differ_only_where_nccl_lets_them() {
+        let shared = |name, value| Vec::from_iter(with(name, value).shared_fields());
+        assert_eq!(shared("comm_name", "rank 0"), shared("traffic_class", "3"));
+        assert_eq!(shared("net_name", "Socket"), shared("net_name", "socket"));
+        assert_ne!(shared("max_ctas", "4"), shared("max_ctas", "8"));
     }
 
     #[test]
