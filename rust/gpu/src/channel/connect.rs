@@ -2,6 +2,7 @@
 //! runs on a thread of its own that callers can stop waiting for.
 
 use super::state::{Channel, Connection, Origin};
+use super::teardown;
 use crate::algo::Selector;
 use crate::bootstrap::Topology;
 use crate::link::{Links, NcclLink};
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 /// Connects `channel` to those that its peers made under the same key.
 pub fn spawn(channel: Arc<Channel>, origin: Origin) -> Result<()> {
+    teardown::enrol(&channel);
     let group = channel.group.clone();
     let run = move || {
         if let Err(error) = connect(&channel, &origin)

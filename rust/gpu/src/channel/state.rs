@@ -5,7 +5,7 @@ use super::in_flight::InFlight;
 use super::peer_order::PeerOrder;
 use super::replays::Replays;
 use crate::algo::Selector;
-use crate::bootstrap::{Bootstrap, Member, Topology};
+use crate::bootstrap::{Bootstrap, LinkKind, Member, Topology};
 use crate::device::{Device, Pooled};
 use crate::link::{Links, PeerLink};
 use crate::sys::{Comm, Event, Stream};
@@ -107,6 +107,11 @@ impl Channel {
 
     pub fn has_nccl(&self) -> bool {
         self.links.read().as_ref().is_some_and(|links| links.nccl_comm().is_some())
+    }
+
+    /// Whether it has other links in NCCL's place. It stays so after they are freed.
+    pub fn lacks_nccl(&self) -> bool {
+        self.topology.get().is_some_and(|it| it.levels.iter().any(|it| it.1 != LinkKind::Nccl))
     }
 
     pub fn bootstrap<'a>(

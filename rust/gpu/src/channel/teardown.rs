@@ -3,10 +3,10 @@
 
 use super::state::{Channel, Connection};
 use crate::device::poll_for;
-use parking_lot::{MutexGuard, RwLock};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use rsccl_core::Result;
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -16,6 +16,31 @@ const GRAPH_POLL: Duration = Duration::from_millis(50);
 
 /// Whether the process is exiting. Threads hold it shared while they are inside NCCL.
 static EXITING: RwLock<bool> = RwLock::new(false);
+
+/// The channels of all groups.
+static CHANNELS: Mutex<Vec<Weak<Channel>>> = Mutex::new(Vec::new());
+
+/// Lets the teardown of other channels see this one.
+pub(super) fn enrol(channel: &Arc<Channel>) {
+    let mut channels = CHANNELS.lock();
+    channels.retain(|channel| channel.strong_count() > 0);
+    channels.push(Arc::downgrade(channel));
+}
+
+/// Freeing waits for the whole device, and the driver holds up other threads' calls meanwhile.
+/// Without NCCL it takes such calls to cancel a stuck stream, so that has to come first.
+fn await_streams_without_nccl(freed: &Channel) {
+    let channels: Vec<_> = CHANNELS.lock().iter().filter_map(Weak::upgrade).collect();
+    let is_neighbour = |it: &&Arc<Channel>| std::ptr::eq(it.member.device, freed.member.device);
+    for other in channels.iter().filter(is_neighbour).filter(|it| it.lacks_nccl()) {
+        let launched = other.in_flight.launched();
+        poll_for(Duration::MAX, || {
+            let is_stuck_in_replay =
+                other.group.failure.get().is_some() && other.replays.is_running();
+            other.retire().is_err() || other.in_flight.removed() >= launched && !is_stuck_in_replay
+        });
+    }
+}
 
 /// Waits up to `limit` for communicators that are being freed, and frees no more after that.
 /// Call it before the process exits, since CUDA unloads under threads that still use it.
@@ -80,6 +105,7 @@ fn end(channel: &Channel, ending: Ending) -> Result<()> {
     while channel.replays.any_graph_lives() {
         std::thread::sleep(GRAPH_POLL);
     }
+    await_streams_without_nccl(channel);
     // Freeing peer memory must not begin once the process is exiting, either.
     let owned = ManuallyDrop::new((links, channel.peer_link.write().take()));
     unless_exiting(|| {

@@ -31,6 +31,37 @@ fn an_abort_ends_the_wait_on_every_link() {
     }
 }
 
+/// The driver would keep the calls that cancel it waiting, for ever.
+#[test]
+fn no_memory_is_freed_while_a_mailbox_has_yet_to_be_cancelled() {
+    let job = Job::new(Layout::SharedGpu, 2);
+    let other = job.subgroup(&[0, 1]);
+    assert_eq!([&job, &other].map(|group| two_sums(group, false)), [Ok(()), Ok(())]);
+    let (me, error) = (&job.ranks[0], Error::new(ErrorKind::PeerLost, "rank 1 died"));
+    let _stuck = me.start(me.op(Kind::AllReduce, None));
+    let frees_within = |limit, rank: &Member| {
+        rank.transport.fail(&error);
+        rank.transport.abort();
+        poll_for(limit, || job.gpu.paused().unmaps_begun > 0)
+    };
+    assert!(!frees_within(Duration::from_millis(200), &other.ranks[0]));
+    assert!(frees_within(TIMEOUT, me));
+    assert_eq!(job.finish(), Ok(()));
+}
+
+#[test]
+fn a_symmetric_registration_that_a_rank_never_joins_times_out() {
+    let me = Job::alone(&[]);
+    let register = |addr, limit| me.transport.register(0, addr..addr + 8, true, limit, &|| false);
+    assert_eq!(register(me.buffer(2).addr, TIMEOUT), Ok(()));
+    me.hold("register");
+    let error = register(me.buffer(2).addr, Duration::from_millis(50)).unwrap_err();
+    assert_eq!(error.kind, ErrorKind::Timeout);
+    me.transport.fail(&error);
+    me.transport.abort();
+    assert!(poll_for(TIMEOUT, || me.gpu.paused().aborted == 1));
+}
+
 #[test]
 fn work_that_finished_before_an_abort_stands_and_later_calls_are_refused() {
     let me = Job::alone(&[]);

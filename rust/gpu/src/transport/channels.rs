@@ -3,6 +3,7 @@
 use super::submission::Submission;
 use crate::channel::{Channel, GroupContext, Origin, connect};
 use crate::device::{Device, poll_until};
+use crate::sys::Comm;
 use parking_lot::Mutex;
 use rsccl_core::{DeviceKind, Error, Interrupt, Op, Rank, Result, Signature, Symptom};
 use std::sync::Arc;
@@ -131,6 +132,27 @@ impl Channels {
         let is_over = || is_done() || self.group.failure.get().is_some();
         let waited = poll_until(limit.min(call.timeout / 2), call.interrupt, is_over);
         waited.map_err(|error| self.group.report(error))
+    }
+
+    /// Lends the communicator to a call that blocks until all ranks have made it. That runs on a
+    /// thread of its own, so that this one can give up. The inner error is the call's own.
+    pub fn with_comm_in_time<T: Send + 'static>(
+        &self,
+        channel: Arc<Channel>,
+        timeout: Duration,
+        interrupt: Interrupt,
+        call: impl FnOnce(Comm) -> Result<T> + Send + 'static,
+    ) -> Result<Result<T>> {
+        let (outcome, group) = (Arc::new(Mutex::new(None)), self.group.clone());
+        let theirs = outcome.clone();
+        let run = move || {
+            let entered = channel.member.device.enter_in_background();
+            let result = entered.and_then(|_entered| channel.with_comm(call));
+            *theirs.lock() = Some(result);
+        };
+        rsccl_os::thread::spawn("connect", run, move |error| drop(group.report(error)))?;
+        self.wait_until(&Op::barrier(), timeout, interrupt, || outcome.lock().is_some())?;
+        Ok(outcome.lock().take().expect("the wait has ended well"))
     }
 
     /// The channel of the collectives, once it is open. All ranks call it if there is none yet.

@@ -40,13 +40,17 @@ impl Registered {
     }
 }
 
-pub fn register(channel: &Arc<Channel>, addr: usize, bytes: usize, symmetric: bool) -> Result<()> {
+/// Has `register` tell NCCL of the memory at `addr`, unless it knows already.
+pub fn register(
+    channel: &Arc<Channel>,
+    addr: usize,
+    register: impl FnOnce() -> Result<Registration>,
+) -> Result<()> {
     // Mailboxes stage everything anyway.
     if !channel.has_nccl() || REGISTERED.lock().iter().any(|entry| entry.is(addr, Some(channel))) {
         return Ok(());
     }
-    let nccl = channel.member.device.nccl;
-    let registration = channel.with_comm(|comm| nccl.register(comm, addr, bytes, symmetric))?;
+    let registration = register()?;
     let mut registered = REGISTERED.lock();
     registered.retain(|entry| entry.channel.strong_count() > 0);
     registered.push(Registered { addr, channel: Arc::downgrade(channel), registration });

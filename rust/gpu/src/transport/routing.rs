@@ -181,7 +181,14 @@ impl Transport {
         interrupt: Interrupt,
     ) -> Result<()> {
         let channel = self.channels.connected(device, timeout, interrupt)?;
-        registration::register(&channel, range.start, range.len(), symmetric)
+        let (nccl, addr, bytes) = (channel.member.device.nccl, range.start, range.len());
+        let register = move |comm| nccl.register(comm, addr, bytes, symmetric);
+        registration::register(&channel, addr, || match symmetric {
+            true => {
+                self.channels.with_comm_in_time(channel.clone(), timeout, interrupt, register)?
+            }
+            false => channel.with_comm(register),
+        })
     }
 
     /// Undoes [`register`](Self::register) for the range that starts at `addr`.

@@ -2,9 +2,7 @@
 
 use super::routing::Transport;
 use crate::channel::Origin;
-use rsccl_core::{Interrupt, Op, Result};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::*};
+use rsccl_core::{Interrupt, Result};
 use std::time::Duration;
 
 impl Transport {
@@ -22,19 +20,10 @@ impl Transport {
             if !parent.has_nccl() {
                 return Ok(());
             }
-            let (is_done, group) = (Arc::new(AtomicBool::new(false)), self.group.clone());
-            let (done, fail) = (is_done.clone(), move |error| drop(group.report(error)));
-            let pass = move || {
-                let config = &parent.group.config.nccl;
-                let split = |comm| parent.member.device.nccl.split(comm, None, config);
-                if let Err(error) = parent.with_comm(split) {
-                    parent.group.report(error);
-                }
-                done.store(true, Release);
-            };
-            rsccl_os::thread::spawn("connect", pass, fail)?;
-            let is_done = || is_done.load(Acquire);
-            return self.channels.wait_until(&Op::barrier(), timeout, interrupt, is_done);
+            let (nccl, config) = (parent.member.device.nccl, self.group.config.nccl.clone());
+            let pass = move |comm| nccl.split(comm, None, &config).map(drop);
+            let passed = self.channels.with_comm_in_time(parent, timeout, interrupt, pass)?;
+            return passed.map_err(|error| self.group.report(error));
         };
         let has_nccl = parent.has_nccl();
         let origin = if has_nccl { Origin::Split { parent, color } } else { Origin::Call };

@@ -192,6 +192,7 @@ impl Cuda for Process {
     }
 
     fn unmap(&self, addresses: &[usize], _: usize) -> Result<()> {
+        self.gpu.paused().unmaps_begun += 1;
         poll_for(Duration::MAX, || self.gpu.world().is_idle(self.rank));
         addresses.iter().for_each(|addr| self.gpu.paused().memory.unmap(*addr));
         Ok(())

@@ -310,11 +310,15 @@ impl Nccl for Process {
         unimplemented!("nothing here allocates through NCCL")
     }
 
-    fn register(&self, _: Comm, _: usize, _: usize, _: bool) -> Result<Registration> {
-        unimplemented!("nothing here registers")
+    fn register(&self, comm: Comm, addr: usize, _: usize, symmetric: bool) -> Result<Registration> {
+        if symmetric && self.gpu.paused().held.contains("register") {
+            poll_for(Duration::MAX, || self.gpu.paused().giving_up.contains(&comm));
+            return Err(Error::new(ErrorKind::Aborted, "the registration gave up"));
+        }
+        Ok(Registration { handle: addr, symmetric })
     }
 
     fn deregister(&self, _: Comm, _: Registration) -> Result<()> {
-        unimplemented!("nothing here registers")
+        unimplemented!("nothing here deregisters")
     }
 }

@@ -66,8 +66,8 @@ pub struct Graph {
 pub struct World {
     pub memory: Memory,
     pub planted: Option<Planted>,
-    /// Kernels and NCCL calls of these names do not finish. "connect" does not return, nor does
-    /// "launch" until it is told to give up.
+    /// Kernels and NCCL calls of these names do not finish. "connect" does not return, nor do
+    /// "launch" and "register" until they are told to give up.
     pub held: HashSet<&'static str>,
     /// Those that have finished, in order, with their process.
     ran: Vec<(Rank, &'static str)>,
@@ -87,6 +87,7 @@ pub struct World {
     pub most_roots: usize,
     pub aborted: usize,
     pub destroyed: usize,
+    pub unmaps_begun: usize,
     streams: BTreeMap<(Rank, usize), VecDeque<Command>>,
     captures: HashMap<Rank, Graph>,
     marks: HashMap<Event, usize>,
