@@ -34,4 +34,4 @@ pub use channel::{Config, Journal, Work, finish_teardowns};
 pub use interop::{nvshmem, raw};
 pub use memory::Region;
 pub use sys::{NcclConfig, Stream, nccl_version};
-pub use transport::{Mode, Submission, Transport, allocate, free};
+pub use transport::{MemoryUse, Mode, Submission, Transport, allocate, free};

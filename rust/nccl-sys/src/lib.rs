@@ -56,6 +56,9 @@ pub const SCALAR_ON_DEVICE: c_int = 0;
 pub const SCALAR_ON_HOST: c_int = 1;
 pub const NO_COLOR: c_int = -1;
 pub const WINDOW_SYMMETRIC: c_int = 1;
+pub const SUSPEND_MEMORY: c_int = 1;
+pub const SUSPENDABLE_BYTES: c_int = 0;
+pub const PERSISTENT_BYTES: c_int = 2;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -126,6 +129,9 @@ api! {
         all_to_all = "ncclAlltoAll" (Addr, Addr, usize, DataType, Comm, Stream);
         comm_window_register = "ncclCommWindowRegister" (Comm, Addr, usize, *mut usize, c_int);
         comm_window_deregister = "ncclCommWindowDeregister" (Comm, usize);
+        comm_suspend = "ncclCommSuspend" (Comm, c_int);
+        comm_resume = "ncclCommResume" (Comm);
+        comm_mem_stats = "ncclCommMemStats" (Comm, c_int, *mut u64);
     }
 }
 

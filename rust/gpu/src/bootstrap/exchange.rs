@@ -1,5 +1,6 @@
 //! How a channel's ranks tell each other small things, over the group's control links.
 
+use super::holdings::Holdings;
 use crate::device::Device;
 use rsccl_core::{Error, Rank, Result, SideChannel};
 use serde::Serialize;
@@ -23,6 +24,8 @@ pub struct Bootstrap<'a> {
     /// Each rank's number in the group, where the ranks are some of a larger channel's.
     pub subset: Option<Vec<Rank>>,
     pub side_channel: &'a dyn SideChannel,
+    /// The group's. Memory that is made for a link enters itself there.
+    pub holdings: &'a Holdings,
     /// Equal on all ranks, and used for nothing else.
     pub key: String,
     /// Asked now and then during a wait. An error ends it.

@@ -2,9 +2,11 @@
 
 mod crowding;
 mod exchange;
+mod holdings;
 mod local;
 mod topology;
 
 pub use exchange::{Bootstrap, Member};
+pub use holdings::{Holding, Holdings, MemoryKind};
 pub use local::{LocalTopology, PeerInfo};
 pub use topology::{Level, LinkKind, Topology};

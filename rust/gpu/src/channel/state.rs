@@ -120,7 +120,8 @@ impl Channel {
         keep_waiting: &'a dyn Fn() -> Result<()>,
     ) -> Bootstrap<'a> {
         let (side_channel, key) = (&*self.group.side_channel, format!("{}/{topic}", self.key));
-        Bootstrap { member: self.member, subset: None, side_channel, key, keep_waiting }
+        let holdings = &self.group.regions.holdings;
+        Bootstrap { member: self.member, subset: None, side_channel, holdings, key, keep_waiting }
     }
 
     /// Starts to use `links`. Gives them back if they came too late.

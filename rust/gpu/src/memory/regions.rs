@@ -1,15 +1,19 @@
 //! Finds out whether a caller's tensor lies in memory that all ranks allocated together.
 
-use super::symmetric::{Addresses, Region};
+use super::mappings::Addresses;
+use super::symmetric::Region;
+use crate::bootstrap::Holdings;
+use crate::sys::whole_pages;
 use parking_lot::Mutex;
 use rsccl_core::{Buffer, DType, Op};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-/// The regions that a group has allocated for its caller's tensors.
+/// A group's memory: the regions for its caller's tensors, and what its links hold.
 #[derive(Default)]
 pub struct Regions {
+    pub holdings: Holdings,
     made: AtomicU64,
     live: Mutex<Vec<(u64, Weak<Region>)>>,
 }
@@ -24,6 +28,12 @@ impl Regions {
         let mut live = self.live.lock();
         live.retain(|(_, region)| region.strong_count() > 0);
         live.push((number, Arc::downgrade(region)));
+    }
+
+    /// This rank's share of the regions that are still in use.
+    pub fn bytes(&self) -> usize {
+        let live = self.live.lock();
+        live.iter().filter_map(|(_, region)| region.upgrade()).map(|it| whole_pages(it.bytes)).sum()
     }
 
     /// The region that holds `buffer`, by its number, and the buffer's offset there.

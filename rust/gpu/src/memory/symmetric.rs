@@ -3,80 +3,64 @@
 //! It comes from the driver's virtual-memory calls, and lives until the last rank has unmapped it. So
 //! ranks may let go of it in any order.
 
-use crate::bootstrap::{Bootstrap, Member};
-use crate::device::Device;
-use rsccl_core::{Error, MOST_PEERS, Rank, Result};
+use super::mappings::{Addresses, Mappings, Offer, Ranges, passing_failed};
+use crate::bootstrap::{Bootstrap, Holding};
+use rsccl_core::{Error, Rank, Result};
 use rsccl_net::{DescriptorSocket, random};
-use serde::{Deserialize, Serialize};
-use std::os::fd::AsFd;
-
-/// Each rank's address of the same thing, as this rank sees it.
-pub type Addresses = [usize; MOST_PEERS];
+use std::sync::Arc;
 
 /// GPU memory of which each rank has a part and sees all. It is zeroed at first. Dropping it waits
 /// for the device.
 pub struct Region {
-    device: &'static Device,
     rank: Rank,
     pub(super) bytes: usize,
     pub(crate) addresses: Addresses,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Offer {
-    bytes: usize,
-    socket: u64,
-    /// Sent with the rank's descriptor, since any process can write to a socket.
-    token: [u8; 32],
+    _memory: Arc<dyn Send + Sync>,
 }
 
 impl Region {
+    /// Memory for a link. A suspended group gives it back, and has it again zeroed, at the same
+    /// addresses.
+    ///
     /// The outer error is the bootstrap's. The inner one is the same on all ranks.
     pub(crate) fn share(bootstrap: &Bootstrap, bytes: usize) -> Result<Result<Self>> {
-        let Member { device, rank, size, .. } = bootstrap.member;
-        let mut region = Self { device, rank, bytes, addresses: [0; MOST_PEERS] };
-        let failed = |error| Error::system("passing a descriptor", error);
+        Ok(map_all(bootstrap, bytes)?.map(|mappings| {
+            let addresses = mappings.ranges.lock().addresses;
+            let mappings = Arc::new(mappings);
+            bootstrap.holdings.add(&mappings);
+            Self { rank: bootstrap.member.rank, bytes, addresses, _memory: mappings }
+        }))
+    }
 
-        let own = DescriptorSocket::bind().map_err(failed).and_then(|socket| {
-            let (addr, descriptor) = device.cuda.allocate(bytes)?;
-            region.addresses[rank] = addr;
-            Ok((socket, descriptor))
-        });
-        let offer =
-            own.as_ref().map(|(socket, _)| Offer { bytes, socket: socket.id, token: random() });
-        let offers = first_failure(bootstrap.gather("offer", &offer.map_err(Error::clone))?);
-        let (offers, (socket, descriptor)) = match offers.and_then(equal_sizes) {
-            Ok(offers) => (offers, own?),
-            Err(error) => return Ok(Err(error)),
-        };
-
-        let peers = (0..size).filter(|peer| *peer != rank);
-        let send =
-            |peer: Rank| socket.send(offers[peer].socket, &offers[rank].token, descriptor.as_fd());
-        let sent = peers.clone().try_for_each(send).map_err(failed);
-        if let Err(error) = first_failure(bootstrap.gather("sent", &sent)?) {
-            return Ok(Err(error));
-        }
-
-        let mut map_all = || {
-            while peers.clone().any(|peer| region.addresses[peer] == 0) {
-                let lost = || failed(std::io::ErrorKind::UnexpectedEof.into());
-                let (token, descriptor) = socket.receive().map_err(failed)?.ok_or_else(lost)?;
-                if let Some(peer) = peers.clone().find(|peer| offers[*peer].token == token) {
-                    region.addresses[peer] =
-                        device.cuda.import(descriptor.map_err(failed)?.as_fd(), bytes)?;
-                }
-            }
-            Ok(())
-        };
-        let mapped: Result<()> = map_all();
-        Ok(first_failure(bootstrap.gather("mapped", &mapped)?).map(|_| region))
+    /// The same for the caller's tensors, which keep their memory and their values.
+    pub(crate) fn share_for_tensors(bootstrap: &Bootstrap, bytes: usize) -> Result<Result<Self>> {
+        Ok(map_all(bootstrap, bytes)?.map(|mappings| {
+            let (rank, ranges) = (bootstrap.member.rank, mappings.ranges.into_inner());
+            Self { rank, bytes, addresses: ranges.addresses, _memory: Arc::new(ranges) }
+        }))
     }
 
     /// This rank's own part.
     pub fn addr(&self) -> usize {
         self.addresses[self.rank]
     }
+}
+
+fn map_all(bootstrap: &Bootstrap, bytes: usize) -> Result<Result<Mappings>> {
+    let mut ranges = Ranges::new(bootstrap.member, bytes);
+    let socket = DescriptorSocket::bind().map_err(passing_failed);
+    let own = socket.and_then(|socket| Ok((socket, ranges.allocate()?)));
+    let offer = own.as_ref().map(|(socket, _)| Offer { bytes, socket: socket.id, token: random() });
+    let offers = first_failure(bootstrap.gather("offer", &offer.map_err(Error::clone))?);
+    let (offers, (socket, descriptor)) = match offers.and_then(equal_sizes) {
+        Ok(offers) => (offers, own?),
+        Err(error) => return Ok(Err(error)),
+    };
+    let mappings = Mappings { ranges: ranges.into(), socket, offers };
+    if let Err(error) = first_failure(bootstrap.gather("sent", &mappings.send(descriptor))?) {
+        return Ok(Err(error));
+    }
+    Ok(first_failure(bootstrap.gather("mapped", &mappings.map_peers())?).map(|_| mappings))
 }
 
 fn equal_sizes(offers: Vec<Offer>) -> Result<Vec<Offer>> {
@@ -97,13 +81,4 @@ fn first_failure<T>(outcomes: Vec<Result<T>>) -> Result<Vec<T>> {
         ))
     };
     outcomes.into_iter().enumerate().map(|(rank, o)| o.map_err(|e| explain(rank, e))).collect()
-}
-
-impl Drop for Region {
-    fn drop(&mut self) {
-        // These fail only once the driver is shutting down or the device is lost.
-        let Ok(_entered) = self.device.enter() else { return };
-        let mapped: Vec<_> = self.addresses.into_iter().filter(|addr| *addr != 0).collect();
-        let _ = self.device.cuda.unmap(&mapped, self.bytes);
-    }
 }

@@ -101,9 +101,22 @@ pub trait Cuda: Send + Sync {
         argument: *const (),
     ) -> Result<()>;
 
-    /// Zeroed memory, and the descriptor by which other processes can map it.
-    fn allocate(&self, bytes: usize) -> Result<(usize, OwnedFd)>;
-    fn import(&self, descriptor: BorrowedFd, bytes: usize) -> Result<usize>;
-    /// Waits for the device first. Memory is freed once no process has it mapped.
+    /// Zeroed memory, and the descriptor by which other processes can map it. It is mapped `at` a
+    /// range that [`Cuda::unmap`] has emptied, or else at a new one.
+    fn allocate(&self, bytes: usize, at: Option<usize>) -> Result<(usize, OwnedFd)>;
+    fn import(&self, descriptor: BorrowedFd, bytes: usize, at: Option<usize>) -> Result<usize>;
+    /// Waits for the device first. Memory is freed once no process has it mapped, but the ranges
+    /// stay reserved.
     fn unmap(&self, addresses: &[usize], bytes: usize) -> Result<()>;
+    fn free_range(&self, addr: usize, bytes: usize) -> Result<()>;
+
+    /// Lets the GPU reach host memory at the host's own address.
+    fn pin(&self, addr: usize, bytes: usize) -> Result<()>;
+    /// Waits for the device first.
+    fn unpin(&self, addr: usize) -> Result<()>;
+}
+
+/// What [`Cuda::allocate`] takes for `bytes`.
+pub fn whole_pages(bytes: usize) -> usize {
+    bytes.max(1).next_multiple_of(2 << 20)
 }

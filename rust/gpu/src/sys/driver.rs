@@ -1,7 +1,9 @@
 //! The real CUDA driver. cudarc gives its types, but does not load it:
 //! it would try `libcuda.so` first.
 
-use super::cuda::{Cuda, Event, Function, GpuInfo, GraphRecord, Grid, LoadedModule, Stream};
+use super::cuda::{
+    Cuda, Event, Function, GpuInfo, GraphRecord, Grid, LoadedModule, Stream, whole_pages,
+};
 use super::loading::{Binding, driver_function};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use rsccl_core::{Error, Result};
@@ -338,7 +340,7 @@ impl Cuda for Driver {
         ))
     }
 
-    fn allocate(&self, bytes: usize) -> Result<(usize, OwnedFd)> {
+    fn allocate(&self, bytes: usize, at: Option<usize>) -> Result<(usize, OwnedFd)> {
         let properties = sys::CUmemAllocationProp {
             type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             requestedHandleTypes: DESCRIPTOR,
@@ -354,42 +356,60 @@ impl Cuda for Driver {
             call!(cuMemExportToShareableHandle((&raw mut raw).cast(), handle.0, DESCRIPTOR, 0))?;
             // SAFETY: the driver has just opened it, and leaves it to the caller.
             let descriptor = unsafe { OwnedFd::from_raw_fd(raw) };
-            let (addr, stream) = (self.map(&handle, bytes)?, self.create_stream(true)?.0 as _);
+            let (addr, stream) = (self.map(&handle, bytes, at)?, self.create_stream(true)?.0 as _);
             let zeroed = call!(cuMemsetD8Async(addr as _, 0, bytes, stream))
                 .and_then(|()| call!(cuStreamSynchronize(stream)));
             zeroed.and(call!(cuStreamDestroy_v2(stream))).map(|()| (addr, descriptor))
         })
     }
 
-    fn import(&self, descriptor: BorrowedFd, bytes: usize) -> Result<usize> {
+    fn import(&self, descriptor: BorrowedFd, bytes: usize, at: Option<usize>) -> Result<usize> {
         let (mut handle, raw) = (0, descriptor.as_raw_fd() as usize as *mut c_void);
         outside_capture(|| {
             call!(cuMemImportFromShareableHandle(&mut handle, raw, DESCRIPTOR))?;
-            self.map(&Allocation(handle), whole_pages(bytes))
+            self.map(&Allocation(handle), whole_pages(bytes), at)
         })
     }
 
     fn unmap(&self, addresses: &[usize], bytes: usize) -> Result<()> {
-        let (mut spare, bytes) = (0, whole_pages(bytes));
         outside_capture(|| {
-            // Freeing waits for the device. Unlike `cuCtxSynchronize`, it breaks no capture.
-            match call!(cuMemAlloc_v2(&mut spare, 1)) {
-                Ok(()) => call!(cuMemFree_v2(spare))?,
-                Err(_out_of_memory) => call!(cuCtxSynchronize())?,
-            }
-            addresses.iter().try_for_each(|&addr| {
-                call!(cuMemUnmap(addr as _, bytes))?;
-                call!(cuMemAddressFree(addr as _, bytes))
-            })
+            wait_for_device()?;
+            addresses.iter().try_for_each(|&addr| call!(cuMemUnmap(addr as _, whole_pages(bytes))))
         })
+    }
+
+    fn free_range(&self, addr: usize, bytes: usize) -> Result<()> {
+        outside_capture(|| call!(cuMemAddressFree(addr as _, whole_pages(bytes))))
+    }
+
+    fn pin(&self, addr: usize, bytes: usize) -> Result<()> {
+        let (flags, mut on_gpu) = (sys::CU_MEMHOSTREGISTER_DEVICEMAP, 0);
+        outside_capture(|| {
+            call!(cuMemHostRegister_v2(addr as _, bytes, flags))?;
+            call!(cuMemHostGetDevicePointer_v2(&mut on_gpu, addr as _, 0))?;
+            if on_gpu as usize == addr {
+                return Ok(());
+            }
+            call!(cuMemHostUnregister(addr as _))?;
+            Err(Error::unsupported("this GPU cannot reach pinned memory at the host's address"))
+        })
+    }
+
+    fn unpin(&self, addr: usize) -> Result<()> {
+        outside_capture(|| wait_for_device().and_then(|()| call!(cuMemHostUnregister(addr as _))))
     }
 }
 
 const DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
-fn whole_pages(bytes: usize) -> usize {
-    bytes.max(1).next_multiple_of(2 << 20)
+/// Freeing waits for the device. Unlike `cuCtxSynchronize`, it breaks no capture.
+fn wait_for_device() -> Result<()> {
+    let mut spare = 0;
+    match call!(cuMemAlloc_v2(&mut spare, 1)) {
+        Ok(()) => call!(cuMemFree_v2(spare)),
+        Err(_out_of_memory) => call!(cuCtxSynchronize()),
+    }
 }
 
 /// A hold on physical memory. A mapping is another.
@@ -409,15 +429,21 @@ impl Driver {
         }
     }
 
-    fn map(&self, allocation: &Allocation, bytes: usize) -> Result<usize> {
+    fn map(&self, allocation: &Allocation, bytes: usize, at: Option<usize>) -> Result<usize> {
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let (mut addr, access) = (0, sys::CUmemAccessDesc { location: self.location(), flags });
-        call!(cuMemAddressReserve(&mut addr, bytes, 0, 0, 0))?;
+        let access = sys::CUmemAccessDesc { location: self.location(), flags };
+        let mut addr = at.unwrap_or(0) as _;
+        if at.is_none() {
+            call!(cuMemAddressReserve(&mut addr, bytes, 0, 0, 0))?;
+        }
         let mapped = call!(cuMemMap(addr, bytes, 0, allocation.0, 0))
             .and_then(|()| call!(cuMemSetAccess(addr, bytes, &access, 1)));
         // GPUs without peer access get this far, and a mapping would keep the memory for ever.
         mapped.map(|()| addr as usize).inspect_err(|_| {
-            let _ = [call!(cuMemUnmap(addr, bytes)), call!(cuMemAddressFree(addr, bytes))];
+            let _ = call!(cuMemUnmap(addr, bytes));
+            if at.is_none() {
+                let _ = call!(cuMemAddressFree(addr, bytes));
+            }
         })
     }
 }

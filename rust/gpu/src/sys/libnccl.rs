@@ -252,6 +252,30 @@ impl Nccl for Libnccl {
         call!(self, comm_destroy(comm.0))
     }
 
+    fn set_suspended(&self, comm: Comm, is_suspended: bool) -> Result<()> {
+        // SAFETY: as for `call!`.
+        unsafe {
+            match self.0.comm_suspend.zip(self.0.comm_resume) {
+                Some((suspend, _)) if is_suspended => {
+                    self.check(suspend(comm.0, sys::SUSPEND_MEMORY), "comm_suspend")
+                }
+                Some((_, resume)) => self.check(resume(comm.0), "comm_resume"),
+                None => Ok(()),
+            }
+        }
+    }
+
+    fn memory(&self, comm: Comm) -> Result<Option<[usize; 2]>> {
+        let Some(ask) = self.0.comm_mem_stats else { return Ok(None) };
+        let count = |statistic| {
+            let mut bytes = 0;
+            // SAFETY: as for `call!`.
+            let status = unsafe { ask(comm.0, statistic, &mut bytes) };
+            self.check(status, "comm_mem_stats").map(|()| bytes as usize)
+        };
+        Ok(Some([count(sys::SUSPENDABLE_BYTES)?, count(sys::PERSISTENT_BYTES)?]))
+    }
+
     fn allocate(&self, bytes: usize) -> Result<usize> {
         let mut addr = 0;
         call!(self, mem_alloc(&mut addr, bytes)).map(|()| addr)

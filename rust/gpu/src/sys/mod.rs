@@ -8,7 +8,9 @@ mod nccl;
 mod nccl_config;
 mod nvrtc;
 
-pub use cuda::{Cuda, Event, Function, GpuInfo, GraphRecord, Grid, LoadedModule, Stream};
+pub use cuda::{
+    Cuda, Event, Function, GpuInfo, GraphRecord, Grid, LoadedModule, Stream, whole_pages,
+};
 pub use driver::Driver;
 pub use libnccl::{Libnccl, nccl_reduction, nccl_version};
 pub use nccl::{Combine, Comm, Nccl, Registration, Step};

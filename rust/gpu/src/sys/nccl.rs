@@ -114,6 +114,15 @@ pub trait Nccl: Send + Sync {
     fn abort_in_use(&self, comm: Comm, wait_for_them: &dyn Fn()) -> Result<()>;
     fn destroy(&self, comm: Comm) -> Result<()>;
 
+    /// Frees the buffers that this NCCL can free, or takes them again. All ranks call it together.
+    fn set_suspended(&self, _comm: Comm, _is_suspended: bool) -> Result<()> {
+        Ok(())
+    }
+    /// The GPU memory that suspending frees and the memory that it leaves, if this NCCL counts them.
+    fn memory(&self, _comm: Comm) -> Result<Option<[usize; 2]>> {
+        Ok(None)
+    }
+
     fn allocate(&self, bytes: usize) -> Result<usize>;
     fn free(&self, addr: usize) -> Result<()>;
     fn register(

@@ -8,4 +8,5 @@ mod planted;
 mod stand_in;
 mod streams;
 mod subgroups;
+mod suspending;
 mod transfers;

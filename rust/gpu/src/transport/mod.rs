@@ -12,7 +12,9 @@ mod selection;
 mod shutdown;
 mod splitting;
 mod submission;
+mod suspending;
 
 pub use registration::{allocate, free};
 pub use routing::Transport;
 pub use submission::{Mode, Submission};
+pub use suspending::MemoryUse;

@@ -61,7 +61,7 @@ impl Transport {
         let channel = self.channels.connected(device, timeout, interrupt)?;
         let _entered = channel.member.device.enter()?;
         let number = group.regions.next_number();
-        let share = |bootstrap: &Bootstrap| Region::share(bootstrap, bytes);
+        let share = |bootstrap: &Bootstrap| Region::share_for_tensors(bootstrap, bytes);
         let region = match local_topology(&channel) {
             Ok(_) => {
                 self.meet(&channel, &format!("region{number}"), &op, timeout, interrupt, share)?

@@ -177,24 +177,41 @@ impl Cuda for Process {
     }
 
     /// The descriptor is a file whose length is the allocation's number.
-    fn allocate(&self, bytes: usize) -> Result<(usize, OwnedFd)> {
+    fn allocate(&self, bytes: usize, at: Option<usize>) -> Result<(usize, OwnedFd)> {
         let (addr, file) =
             (self.gpu.paused().memory.allocate(self.rank, bytes), tempfile::tempfile().unwrap());
+        let addr = self.gpu.paused().memory.move_to(addr, at);
         file.set_len(self.gpu.paused().memory.allocation_at(addr) as u64).unwrap();
         Ok((*self.shared.lock().insert(addr), file.into()))
     }
 
-    fn import(&self, descriptor: BorrowedFd, _: usize) -> Result<usize> {
+    fn import(&self, descriptor: BorrowedFd, _: usize, at: Option<usize>) -> Result<usize> {
         let offset = if self.has(Planted::WrongPeerOffset) { 16 } else { 0 };
         let file = File::from(descriptor.try_clone_to_owned().unwrap());
-        Ok(self.gpu.paused().memory.map(self.rank, file.metadata().unwrap().len() as usize)
-            + offset)
+        let memory = &mut self.gpu.paused().memory;
+        let addr = memory.map(self.rank, file.metadata().unwrap().len() as usize);
+        Ok(memory.move_to(addr, at) + offset)
     }
 
     fn unmap(&self, addresses: &[usize], _: usize) -> Result<()> {
         self.gpu.paused().unmaps_begun += 1;
         poll_for(Duration::MAX, || self.gpu.world().is_idle(self.rank));
         addresses.iter().for_each(|addr| self.gpu.paused().memory.unmap(*addr));
+        Ok(())
+    }
+
+    fn free_range(&self, _: usize, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn pin(&self, addr: usize, bytes: usize) -> Result<()> {
+        self.gpu.paused().memory.pinned.insert(addr, (self.rank, bytes));
+        Ok(())
+    }
+
+    fn unpin(&self, addr: usize) -> Result<()> {
+        poll_for(Duration::MAX, || self.gpu.world().is_idle(self.rank));
+        self.gpu.paused().memory.pinned.remove(&addr).expect("it is pinned");
         Ok(())
     }
 }

@@ -19,6 +19,8 @@ pub struct Memory {
     mappings: BTreeMap<usize, Mapping>,
     mappings_made: usize,
     host_pages: Vec<&'static [AtomicU32]>,
+    /// Real memory of the host by its address, with the process that pinned it and its length.
+    pub pinned: BTreeMap<usize, (Rank, usize)>,
     /// What a real GPU would have crashed on, or got wrong in silence.
     pub faults: Vec<String>,
 }
@@ -34,6 +36,13 @@ impl Memory {
         let addr = self.mappings_made * SPACING;
         self.mappings.insert(addr, Mapping { process, allocation });
         addr
+    }
+
+    /// Moves a mapping to a range that was in use before, if one is given.
+    pub fn move_to(&mut self, addr: usize, at: Option<usize>) -> usize {
+        let (mapping, at) = (self.mappings.remove(&addr).unwrap(), at.unwrap_or(addr));
+        assert!(self.mappings.insert(at, mapping).is_none(), "the range is in use");
+        at
     }
 
     pub fn allocation_at(&self, addr: usize) -> usize {
@@ -69,6 +78,13 @@ impl Memory {
     }
 
     fn range(&mut self, process: Rank, addr: usize, bytes: usize) -> Option<&mut [u8]> {
+        if let Some((start, &(owner, length))) = self.pinned.range(..=addr).next_back()
+            && owner == process
+            && addr + bytes <= start + length
+        {
+            // SAFETY: pinned memory stays mapped until it is unpinned.
+            return Some(unsafe { std::slice::from_raw_parts_mut(addr as *mut u8, bytes) });
+        }
         let (start, offset) = (addr - addr % SPACING, addr % SPACING);
         let reached = match self.mappings.get(&start).filter(|it| it.process == process) {
             None => Err("is not mapped"),

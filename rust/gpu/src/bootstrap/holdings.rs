@@ -1,0 +1,47 @@
+//! The list of what a group's links hold, so that a suspended group can give it back.
+
+use parking_lot::Mutex;
+use rsccl_core::Result;
+use std::sync::{Arc, Weak};
+
+/// What a holding's bytes count as.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MemoryKind {
+    Gpu,
+    Pinned,
+}
+
+/// Memory that can be given back while its addresses stay reserved, so that captured graphs stay
+/// valid. It returns zeroed.
+///
+/// Every rank finishes one step before any begins the next, and none of the group's work is running.
+pub trait Holding: Send + Sync {
+    /// This rank's share, while it has the memory.
+    fn size(&self) -> (MemoryKind, usize);
+
+    fn release(&self) -> Result<()>;
+
+    /// Takes this rank's own part again.
+    fn restore(&self) -> Result<()>;
+
+    /// Maps the parts that the other ranks have restored.
+    fn map_peers(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub struct Holdings(Mutex<Vec<Weak<dyn Holding>>>);
+
+impl Holdings {
+    /// It is listed for as long as it lives.
+    pub fn add(&self, holding: &Arc<impl Holding + 'static>) {
+        let mut list = self.0.lock();
+        list.retain(|it| it.strong_count() > 0);
+        list.push(Arc::downgrade(holding) as _);
+    }
+
+    pub fn all(&self) -> Vec<Arc<dyn Holding>> {
+        self.0.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+}

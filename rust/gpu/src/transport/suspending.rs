@@ -1,0 +1,88 @@
+//! Gives a group's memory back, and takes it again. The caller has all ranks finish each step before
+//! any begins the next.
+
+use super::routing::Transport;
+use crate::bootstrap::MemoryKind;
+use crate::channel::Channel;
+use rsccl_core::{Interrupt, Op, Result};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// What a group holds on one rank while it is not suspended, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryUse {
+    /// GPU memory of rsccl's own links.
+    pub links: usize,
+    /// Their pinned host memory.
+    pub pinned: usize,
+    /// GPU memory that the caller has allocated through the group. Suspending leaves it.
+    pub tensors: usize,
+    /// NCCL's GPU memory that suspending frees. It is zero with a release that does not count it.
+    pub nccl_freed: usize,
+    /// The same for what suspending leaves.
+    pub nccl_kept: usize,
+}
+
+impl Transport {
+    /// Waits until no channel is connecting or has work in flight.
+    pub fn wait_until_idle(&self, timeout: Duration, interrupt: Interrupt) -> Result<()> {
+        let is_idle = |channel: &Arc<Channel>| {
+            let retire = |_entered| channel.retire();
+            !channel.is_connecting()
+                && channel.member.device.enter().and_then(retire).is_ok()
+                && channel.in_flight.is_empty()
+        };
+        let all_idle = || self.channels.all().iter().all(is_idle);
+        self.channels.wait_until(&Op::barrier(), timeout, interrupt, all_idle)
+    }
+
+    /// Frees the links' memory, and keeps its addresses.
+    pub fn release_memory(&self) -> Result<()> {
+        self.group.regions.holdings.all().iter().try_for_each(|it| it.release())?;
+        self.suspend_nccl(true)
+    }
+
+    /// The first step of taking it again.
+    pub fn restore_memory(&self) -> Result<()> {
+        self.group.regions.holdings.all().iter().try_for_each(|it| it.restore())
+    }
+
+    /// The second step.
+    pub fn reconnect_memory(&self) -> Result<()> {
+        self.group.regions.holdings.all().iter().try_for_each(|it| it.map_peers())?;
+        self.suspend_nccl(false)
+    }
+
+    /// What the group holds.
+    pub fn memory_use(&self) -> Result<MemoryUse> {
+        let mut total = MemoryUse { tensors: self.group.regions.bytes(), ..MemoryUse::default() };
+        for holding in self.group.regions.holdings.all() {
+            match holding.size() {
+                (MemoryKind::Gpu, bytes) => total.links += bytes,
+                (MemoryKind::Pinned, bytes) => total.pinned += bytes,
+            }
+        }
+        for channel in self.nccl_channels() {
+            let nccl = channel.member.device.nccl;
+            let [freed, kept] = channel.with_comm(|comm| nccl.memory(comm))?.unwrap_or_default();
+            total.nccl_freed += freed;
+            total.nccl_kept += kept;
+        }
+        Ok(total)
+    }
+
+    fn suspend_nccl(&self, is_suspended: bool) -> Result<()> {
+        self.nccl_channels().iter().try_for_each(|channel| {
+            channel.with_comm(|comm| channel.member.device.nccl.set_suspended(comm, is_suspended))
+        })
+    }
+
+    /// In one order on all ranks, since NCCL waits for a communicator's other ranks.
+    fn nccl_channels(&self) -> Vec<Arc<Channel>> {
+        let mut channels = self.channels.all();
+        channels.retain(|channel| !channel.is_connecting() && channel.has_nccl());
+        channels.sort_by_key(|channel| channel.peer);
+        channels
+    }
+}
