@@ -4,11 +4,12 @@ use std::ffi::{c_char, c_int, c_uint};
 
 /// `ncclConfig_t` as of NCCL 2.32.3. Fields are only ever added at its end. An older release reads
 /// as much as it knows, and a newer one takes the size and version to mean that the rest is unset.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Config {
     size: usize,
     magic: c_uint,
-    version: c_uint,
+    pub version: c_uint,
     pub blocking: c_int,
     pub cga_cluster_size: c_int,
     pub min_ctas: c_int,
@@ -36,14 +37,30 @@ pub struct Config {
 
 impl Config {
     pub const UNSET: c_int = c_int::MIN;
+    pub const VERSION: c_uint = 23203;
+    const MAGIC: c_uint = 0xcafe_beef;
+
+    /// A program's own, from a header of any release, unless it was not initialised.
+    ///
+    /// # Safety
+    /// `given` points to an `ncclConfig_t`.
+    pub unsafe fn read(given: *const Self) -> Option<Self> {
+        let mut config = Self::default();
+        // SAFETY: every release's starts with these two fields, and is as long as it says.
+        unsafe {
+            let bytes = ((*given).magic == Self::MAGIC).then(|| (*given).size.min(config.size))?;
+            (&raw mut config).cast::<u8>().copy_from(given.cast(), bytes);
+        }
+        Some(config)
+    }
 }
 
 impl Default for Config {
     fn default() -> Self {
         Self {
             size: size_of::<Self>(),
-            magic: 0xcafe_beef,
-            version: 23203,
+            magic: Self::MAGIC,
+            version: Self::VERSION,
             blocking: Self::UNSET,
             cga_cluster_size: Self::UNSET,
             min_ctas: Self::UNSET,

@@ -3,10 +3,12 @@
 //! Enumerations are integer newtypes, because NCCL adds values between releases.
 
 mod config;
+mod library;
 
 pub use config::Config;
+pub use library::library;
 
-use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use libloading::os::unix::Library;
 use std::ffi::{c_char, c_int, c_void};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,8 +18,14 @@ pub struct Status(pub c_int);
 
 impl Status {
     pub const SUCCESS: Self = Self(0);
+    pub const UNHANDLED_CUDA_ERROR: Self = Self(1);
+    pub const SYSTEM_ERROR: Self = Self(2);
+    pub const INTERNAL_ERROR: Self = Self(3);
+    pub const INVALID_ARGUMENT: Self = Self(4);
+    pub const INVALID_USAGE: Self = Self(5);
     pub const REMOTE_ERROR: Self = Self(6);
     pub const IN_PROGRESS: Self = Self(7);
+    pub const TIMEOUT: Self = Self(8);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,17 +144,8 @@ api! {
 }
 
 impl Api {
-    /// Attaches to the NCCL that the process has loaded, so that torch and rsccl share one copy.
-    /// Without one, the dynamic linker searches for it.
-    pub fn load() -> Result<Self, libloading::Error> {
-        let open = |flags| {
-            // SAFETY: NCCL's initialisers only register its kernels.
-            unsafe { Library::open(Some("libnccl.so.2"), RTLD_NOW | RTLD_LOCAL | flags) }
-        };
-        let library = open(libc::RTLD_NOLOAD).or_else(|_| open(0))?;
-        let api = Self::resolve(&library)?;
-        // NCCL's threads may outlive any owner, so it is never unloaded.
-        std::mem::forget(library);
-        Ok(api)
+    /// The functions of the real NCCL's [`library`].
+    pub fn load() -> Result<Self, String> {
+        Self::resolve(library()?).map_err(|error| library::describe(&error))
     }
 }

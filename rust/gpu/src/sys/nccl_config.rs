@@ -65,6 +65,29 @@ impl NcclConfig {
         Ok(())
     }
 
+    /// The fields that a program has set in its own `ncclConfig_t`, less those that its header lacks
+    /// or the `loaded` release would pass over.
+    ///
+    /// # Safety
+    /// Each text in it is null or a C string.
+    pub unsafe fn from_raw(mut raw: sys::Config, loaded: Release) -> Self {
+        let code = raw.version as i32;
+        let oldest = loaded.min((code / 10000, code / 100 % 100, code % 100));
+        let known = FIELDS.iter().enumerate().filter(|(_, (_, since, _))| *since <= oldest);
+        let values = known.filter_map(|(field, (.., slot))| match slot {
+            Slot::Integer(slot) => {
+                let number = *slot(&mut raw);
+                (number != sys::Config::UNSET).then_some((field, Value::Integer(number)))
+            }
+            Slot::Text(slot) => {
+                let text = Some(*slot(&mut raw)).filter(|text| !text.is_null())?;
+                // SAFETY: the caller vouches for it.
+                Some((field, Value::Text(unsafe { std::ffi::CStr::from_ptr(text) }.into())))
+            }
+        });
+        Self { values: values.collect() }
+    }
+
     /// Refuses a field that the `loaded` release of NCCL would pass over. Without any NCCL there is
     /// nothing to refuse: the first CUDA call says that it is missing.
     pub fn check(&self, loaded: impl Fn() -> Result<Release>) -> Result<()> {

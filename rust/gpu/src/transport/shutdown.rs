@@ -4,6 +4,7 @@ use super::routing::Transport;
 use crate::channel::{Channel, Ending, teardown};
 use crate::device::{poll_for, poll_until};
 use rsccl_core::{Error, ErrorKind, Interrupt, Symptom};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// How long aborted kernels get to leave the GPU, and NCCL to free a communicator.
@@ -44,6 +45,13 @@ impl Transport {
             threads.extend(thread.filter(|_| !channel.replays.any_graph_lives()));
         }
         teardown::wait_for(&threads, TEARDOWN_LIMIT);
+    }
+
+    /// Whether no call is in flight and no replay is running, once the marker has had its time.
+    pub fn is_idle(&self) -> bool {
+        let is_idle =
+            |c: &Arc<Channel>| c.retire().is_ok() && c.in_flight.is_empty() && !c.is_busy();
+        poll_for(MARKER_GRACE, || self.channels.all().iter().all(is_idle))
     }
 
     /// Whether a CUDA graph holds one of the group's calls.
