@@ -59,6 +59,12 @@ void Batch::add(const Operation& operation) {
     descriptor.input = addSide(operation, operation.input, dtype, Use::Read);
     descriptor.output = addSide(operation, operation.output, dtype, Use::Write);
   }
+  if (const Norm* norm = operation.norm) {
+    addSide(operation, norm->residual, dtype, Use::Both);
+    addSide(operation, norm->weight, dtype, Use::Read);
+    descriptor.has_norm = true;
+    descriptor.factor = norm->epsilon;
+  }
   if (operation.reduce != nullptr) {
     RSCCL_REQUIRE(operation.reduce->op_ <= c10d::ReduceOp::PREMUL_SUM, "the reduction is unknown");
     descriptor.reduce = operation.reduce->op_;

@@ -28,6 +28,11 @@ struct Side {
   bool isList = false;
 };
 
+struct Norm {
+  const at::Tensor &residual, &weight;
+  double epsilon;
+};
+
 struct Operation {
   ffi::Kind kind;
   Side input;
@@ -39,6 +44,8 @@ struct Operation {
   uint8_t algorithm = 0;
   // A quantized all-reduce replaces its input with what rounding lost.
   bool keepsLoss = false;
+  // For an all-reduce in place.
+  const Norm* norm = nullptr;
 };
 
 // What a call needs until it is over. A tensor can be given other memory meanwhile, as by

@@ -1,5 +1,6 @@
 #include "direct.h"
 
+#include <ATen/MemoryOverlap.h>
 #include <pybind11/stl.h>
 
 #include "errors.h"
@@ -134,6 +135,40 @@ Backend::WorkPtr allReduceKeepingLoss(Backend& self, const at::Tensor& input,
   return self.run(operation, {.type = c10d::OpType::ALLREDUCE, .isAsync = true});
 }
 
+// Says whether it has made the call. The CPU's has no kernel, and is left to the caller.
+bool allReduceRmsNorm(Backend& self, const at::Tensor& x, const at::Tensor& residual,
+                      const at::Tensor& weight, double epsilon) {
+  constexpr auto kName = "rsccl: all_reduce_rms_norm: ";
+  TORCH_CHECK_VALUE(x.dim() > 0 && residual.sizes() == x.sizes() &&
+                        weight.sizes() == x.sizes().slice(x.dim() - 1),
+                    kName, "x has shape ", x.sizes(),
+                    ", so the residual must have the same and the weight its last axis, not ",
+                    residual.sizes(), " and ", weight.sizes());
+  TORCH_CHECK_VALUE(epsilon >= 0, kName, "eps is ", epsilon, ", and must be zero or more");
+  for (const auto& [one, other] :
+       {std::tie(x, residual), std::tie(residual, weight), std::tie(weight, x)}) {
+    requirePlain(one);
+    const auto dtype = one.scalar_type();
+    TORCH_CHECK_VALUE(dtype == other.scalar_type() && one.device() == other.device(), kName,
+                      "the three tensors must have one dtype and one device");
+    TORCH_CHECK_VALUE(dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16, kName,
+                      "it takes float32, float16 and bfloat16, not ", dtype);
+    const auto overlap = at::get_overlap_status(one, other);
+    TORCH_CHECK_VALUE(one.numel() == 0 || (overlap != at::MemOverlapStatus::Full &&
+                                           overlap != at::MemOverlapStatus::Partial),
+                      kName, "the three tensors must not overlap");
+  }
+  if (!x.is_cuda()) {
+    return false;
+  }
+  const c10d::ReduceOp sum;
+  const Norm norm{residual, weight, epsilon};
+  Operation operation{ffi::Kind::AllReduce, x, x, &sum};
+  operation.norm = &norm;
+  self.run(operation, {.type = c10d::OpType::ALLREDUCE, .isAsync = false});
+  return true;
+}
+
 size_t collectiveStream(Backend& self, int device) {
   return engine([&] { return self.group().gpu_stream(device); });
 }
@@ -147,6 +182,7 @@ void addDirectCalls(py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backen
       .def("_run", runDirectly, WithoutGil())
       .def("_send_recv", sendAndReceive, WithoutGil())
       .def("_all_reduce_keeping_loss", allReduceKeepingLoss, WithoutGil())
+      .def("_all_reduce_rms_norm", allReduceRmsNorm, WithoutGil())
       .def("_stream", collectiveStream, WithoutGil())
       .def("_gpu", [](Backend& self) { return self.group().gpu(); });
 }

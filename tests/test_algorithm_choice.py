@@ -68,7 +68,7 @@ def test_saving_a_table_keeps_those_of_other_hardware(tmp_path):
     for hardware, mark in [("a", 1), ("b", 2), ("a", 3)]:
         _tune.save(path, {"hardware": hardware, "mark": mark})
     tables = [{"hardware": "b", "mark": 2}, {"hardware": "a", "mark": 3}]
-    assert json.loads(path.read_text()) == {"version": 1, "tables": tables}
+    assert json.loads(path.read_text()) == {"version": 2, "tables": tables}
 
 
 def test_tune_does_not_overwrite_a_file_that_it_cannot_read(tmp_path):

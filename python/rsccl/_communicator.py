@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from rsccl import _arrays, _attachments, _backend, _calls, _compat, _unique_id
+from rsccl import _arrays, _attachments, _backend, _calls, _compat, _norm, _unique_id
 from rsccl._calls import AUTO_CODE, OPERATION_CODES, algorithm_code
 from rsccl._extension import native
 from rsccl._replace import is_ours
@@ -61,6 +61,7 @@ class Communicator:
         self._is_borrowed = False
         self._stream: torch.cuda.Stream | None = None
         self._subgroup_names = native.SubgroupNames()
+        self._number = _norm.enrol(self)
 
     @classmethod
     def of(
@@ -302,6 +303,12 @@ class Communicator:
         """Gives every rank the reduction of all ranks' `tensor`, in `out` or else in place."""
         out = tensor if out is None else out
         return self._run("all_reduce", tensor, out, async_op, use_comm_stream, op, None, 0, algo)
+
+    def all_reduce_rms_norm(
+        self, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+    ) -> None:
+        """``residual += sum(x)``, then ``x = rms_norm(residual) * weight`` along the last axis."""
+        _norm.run(self, x, residual, weight, eps)
 
     def reduce(
         self,

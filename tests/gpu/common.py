@@ -11,6 +11,11 @@ from harness.rank import take_first_gpu
 
 RAISE = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
 LONG_ENOUGH = 30
+SETTINGS = {
+    "kernel": {"RSCCL_ALGO": "two_shot"},
+    "peer": {"RSCCL_LOCAL_TRANSPORT": "peer", "RSCCL_ALGO": "relay"},
+    "host": {"RSCCL_LOCAL_TRANSPORT": "host"},
+}
 
 
 def warm_up(me, timeout=None):
@@ -25,8 +30,7 @@ def started(launch, size=2, timeout=None, env=RAISE, path="nccl", **how):
         ranks = launch(size, env=env, **how)
         ranks.run(take_first_gpu)
     else:
-        algorithm = {"RSCCL_ALGO": "two_shot"} if path == "kernel" else {}
-        ranks = launch(size, "cuda", env={**env, **algorithm}, **how)
+        ranks = launch(size, "cuda", env={**env, **SETTINGS.get(path, {})}, **how)
     ranks.run(warm_up, timeout)
     return ranks
 

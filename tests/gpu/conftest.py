@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.fixture(params=["nccl", "kernel", "mailboxes"])
+@pytest.fixture(params=["nccl", "kernel", "mailboxes", "peer", "host"])
 def path(request):
     """What carries the all-reduce."""
     return request.param

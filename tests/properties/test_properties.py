@@ -186,6 +186,13 @@ def test_it_matches_the_reference_on_a_shared_gpu(shared_gpu, collective):
     _check(shared_gpu(3), "cuda", collective)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("collective", COLLECTIVES)
+@pytest.mark.parametrize("link", ["peer", "host"])
+def test_it_matches_the_reference_in_rsccls_own_kernels(ranks, link, collective):
+    _check(ranks(3, "cuda", env={"RSCCL_LOCAL_TRANSPORT": link}), "cuda", collective)
+
+
 def _check(ranks, device, collective):
     first = ((SEED * 10 + ranks.size) * 100 + COLLECTIVES.index(collective)) * 100_000
     seeds = range(first, first + TRIALS[device])

@@ -28,12 +28,13 @@ class Data:
     count: int
     dtype: torch.dtype
     device: torch.device
+    seed: int = 0
 
     def of(self, *ranks: int) -> torch.Tensor:
         """The sum of the inputs of `ranks`."""
         period = torch.zeros(PERIOD, dtype=torch.int64)
         for rank in ranks:
-            generator = torch.Generator().manual_seed(rank)
+            generator = torch.Generator().manual_seed(self.seed * self.size + rank)
             period += torch.randint(LARGEST_VALUE + 1, (PERIOD,), generator=generator)
         return period.to(self.device, self.dtype).repeat(self.count // PERIOD + 1)[: self.count]
 
@@ -134,6 +135,19 @@ def send_recv(data: Data, group: dist.ProcessGroup, async_op: bool) -> Prepared:
         return second()
 
     return Prepared(run, output, data.of(peer))
+
+
+def shift(data: Data, group: dist.ProcessGroup, async_op: bool) -> Prepared:
+    """One blocking batch, which sends to the next rank and receives from the one before."""
+    output, source = data.blank(), (data.rank - 1) % data.size
+    send = dist.P2POp(dist.isend, data.of(data.rank), (data.rank + 1) % data.size, group)
+    batch = [send, dist.P2POp(dist.irecv, output, source, group)]
+
+    def run() -> None:
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+
+    return Prepared(run, output, data.of(source))
 
 
 class _Finished:

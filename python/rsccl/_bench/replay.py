@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ from rsccl._bench.timing import slowest
 
 MOST_CALLS_A_GRAPH = 50
 MOST_REPLAYS = 200
+
+_capture_stream = functools.cache(torch.cuda.Stream)
 
 
 class Replay:
@@ -29,9 +32,12 @@ class Replay:
         self._calls = max(1, min(MOST_CALLS_A_GRAPH, int(seconds / once)))
         self._replays = max(1, min(MOST_REPLAYS, int(seconds / once / self._calls)))
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
+        # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than a turn.
+        with torch.cuda.stream(_capture_stream()):
+            self._graph.capture_begin()
             for _ in range(self._calls):
                 run()
+            self._graph.capture_end()
 
     def turn(self) -> float:
         """Seconds a call on the slowest rank."""

@@ -61,6 +61,9 @@ mod bridge {
         /// From `algorithm_code`.
         algorithm: u8,
         keeps_loss: bool,
+        /// The two spans after the output's are a norm's residual and weight, and `factor` is its
+        /// epsilon.
+        has_norm: bool,
         has_peer: bool,
         tag: i32,
         peer: i64,

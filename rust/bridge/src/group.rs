@@ -7,6 +7,7 @@ use crate::phrases;
 use crate::timeouts::{positive_millis, timeout};
 use crate::work::Work;
 use cxx::UniquePtr;
+use rsccl_core::RmsNorm;
 use rsccl_engine::{
     self as engine, Buffer, DType, Error, ErrorKind, Factor, Kind, Method, Operation, Parts, Place,
     Rank, ReduceOp, Stream,
@@ -103,11 +104,23 @@ fn op(descriptor: &Descriptor, spans: &[Span]) -> Operation {
         is_default_algorithm: false,
         codec,
         keeps_loss: descriptor.keeps_loss,
+        epilogue: descriptor.has_norm.then(|| norm(descriptor, spans)),
         placement: 0,
         peer: descriptor.has_peer.then_some(descriptor.peer as Rank),
         tag: descriptor.tag,
         input: parts(&descriptor.input),
         output: parts(&descriptor.output),
+    }
+}
+
+#[cold]
+fn norm(descriptor: &Descriptor, spans: &[Span]) -> RmsNorm {
+    let [residual, weight] = [1, 2].map(|after| &spans[descriptor.output.first + after]);
+    RmsNorm {
+        residual: residual.addr,
+        weight: weight.addr,
+        width: weight.count,
+        epsilon: descriptor.factor as f32,
     }
 }
 

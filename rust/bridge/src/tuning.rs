@@ -2,8 +2,7 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use rsccl_core::TuningDocument;
-use rsccl_engine::Method;
+use rsccl_core::{DType, Kind, Op, TuningDocument};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{fs, os::unix::fs::PermissionsExt};
@@ -13,11 +12,11 @@ fn tuning_file() -> Option<PathBuf> {
     rsccl_engine::tuning_file()
 }
 
-/// The algorithms that a table may name, each once, apart from "auto" and "nccl".
+/// The algorithms that a table may name for an operation on float32, over one of the two links.
 #[pyfunction]
-fn tunable_algorithms() -> Vec<&'static str> {
-    let own = Method::all().iter().filter(|(word, method)| method.algorithm.as_str() == *word);
-    own.map(|(word, _)| *word).filter(|word| !["auto", "nccl"].contains(word)).collect()
+fn tunable_algorithms(operation: &str, on_host: bool) -> Vec<&'static str> {
+    let kind = Kind::ALL.iter().find(|kind| kind.name() == operation).unwrap_or(&Kind::Send);
+    rsccl_engine::tunable_algorithms(&Op::new(*kind, DType::F32), on_host)
 }
 
 fn read(path: &Path) -> PyResult<TuningDocument> {

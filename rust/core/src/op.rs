@@ -151,6 +151,20 @@ impl Parts {
     }
 }
 
+/// What follows an all-reduce in the same call: `residual += sum`, and then the output is
+/// `rms_norm(residual) * weight`, row by row. The operands have the operation's type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RmsNorm {
+    /// The address of as many elements as the output has.
+    pub residual: usize,
+    /// The address of one row.
+    pub weight: usize,
+    /// The elements in a row.
+    pub width: usize,
+    /// Added to the mean square.
+    pub epsilon: f32,
+}
+
 /// One call. Transports take it only after [`Op::validate`].
 ///
 /// An output is either apart from every input or exactly in place: the same buffer as the input
@@ -174,6 +188,8 @@ pub struct Op {
     pub codec: Codec,
     /// A quantized all-reduce, out of place, replaces its input with what this rank's rounding lost.
     pub keeps_loss: bool,
+    /// What follows an all-reduce on a GPU.
+    pub epilogue: Option<RmsNorm>,
     /// Where an all-reduce lies in memory that all ranks allocated together; zero elsewhere.
     /// For a send or receive on the link of a GPU's collectives, how many of those that are made of
     /// sends and receives came before it. The engine sets it.
@@ -201,6 +217,7 @@ impl Op {
             is_default_algorithm: false,
             codec: Codec::Plain,
             keeps_loss: false,
+            epilogue: None,
             placement: 0,
             peer: None,
             tag: 0,

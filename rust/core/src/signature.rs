@@ -19,7 +19,8 @@ pub struct Signature {
     pub tag: i32,
     /// Elements on the larger side.
     pub count: u64,
-    /// A digest of the parts' lengths where they are uneven, or the operation's placement.
+    /// A digest of the parts' lengths where they are uneven, the operation's placement, or the width
+    /// of its norm.
     pub splits: u64,
 }
 
@@ -27,7 +28,9 @@ impl Signature {
     #[inline(always)]
     pub fn of(op: &Op) -> Self {
         let (count, splits) = match op.kind {
-            Kind::AllReduce => (op.input.count(), op.placement),
+            Kind::AllReduce => {
+                (op.input.count(), op.epilogue.map_or(op.placement, |it| it.width as u64))
+            }
             Kind::Send => (op.input.count(), op.placement),
             Kind::Recv => (op.output.count(), op.placement),
             Kind::Reduce => (op.input.count(), 0),
@@ -49,9 +52,24 @@ impl Signature {
         }
     }
 
+    /// A digest that is small enough to travel with the data.
+    pub fn stamp(&self) -> u32 {
+        let Self { kind, dtype, reduce, algorithm, codec, peer, tag, count, splits } = *self;
+        let codes = u32::from_le_bytes([kind as u8, dtype as u8, reduce as u8, codec as u8]);
+        let ends = u64::from(peer.unwrap_or(u32::MAX)) << 32 | u64::from(tag as u32);
+        [algorithm.digest(), ends, count, splits].into_iter().fold(codes, stamp_with)
+    }
+
     pub fn peer(&self) -> Option<Rank> {
         self.peer.map(|peer| peer as Rank)
     }
+}
+
+/// Adds `word` to a [stamp](Signature::stamp).
+pub fn stamp_with(stamp: u32, word: u64) -> u32 {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let mixed = (word ^ (u64::from(stamp) + 1).wrapping_mul(ODD)).wrapping_mul(ODD);
+    ((mixed ^ mixed >> 32).wrapping_mul(ODD) >> 32) as u32
 }
 
 fn digest(parts: &Parts) -> u64 {
@@ -75,6 +93,8 @@ impl fmt::Display for Signature {
         }
         if self.splits != 0 && self.kind.is_point_to_point() {
             write!(f, ", after {} collectives that send and receive", self.splits)?;
+        } else if self.splits != 0 && self.splits >> 63 == 0 {
+            write!(f, ", then a norm of rows of {}", self.splits)?;
         } else if self.splits != 0 {
             let what = if self.kind == Kind::AllReduce { "peer memory" } else { "uneven parts" };
             write!(f, ", {what} #{:04x}", self.splits & 0xffff)?;

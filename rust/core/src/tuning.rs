@@ -1,11 +1,13 @@
 //! The table that `rsccl tune` saves and "auto" follows.
 
-use crate::{AlgorithmName, Error, Result};
+use crate::{AlgorithmName, Error, Kind, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use std::collections::BTreeMap;
 
-pub const TUNING_VERSION: u32 = 1;
+/// Version 1 lacks `link` and `operations`, and so is a version 2 too.
+pub const TUNING_VERSION: u32 = 2;
 
 /// A file of tables, one for each arrangement of hardware that was tuned.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -17,10 +19,37 @@ pub struct Tuning {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Table {
     pub hardware: String,
-    /// For ordinary tensors.
+    /// Where the named algorithms meet.
+    #[serde(default)]
+    pub link: TunedLink,
+    /// For all-reduces of ordinary tensors.
     pub ordinary: Vec<Rule>,
-    /// For tensors in memory that the ranks allocated together.
+    /// For those of tensors in memory that the ranks allocated together.
     pub peer_memory: Vec<Rule>,
+    /// For the other operations.
+    #[serde(default)]
+    pub operations: BTreeMap<TunedOperation, Vec<Rule>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TunedLink {
+    #[default]
+    Peer,
+    Host,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TunedOperation {
+    Reduce,
+    Broadcast,
+    AllGather,
+    Gather,
+    Scatter,
+    ReduceScatter,
+    AllToAll,
+    SendRecv,
 }
 
 /// Holds up to its size, and beyond if no rule has a larger one.
@@ -70,6 +99,7 @@ impl TuningDocument {
         let table: StoredTable = serde_json::from_str(table).map_err(Error::invalid)?;
         self.tables.retain(|other| !is_same_hardware(&other.hardware, &table.hardware));
         self.tables.push(table);
+        self.version = TUNING_VERSION;
         Ok(())
     }
 
@@ -83,8 +113,9 @@ impl TuningDocument {
 fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     let text = text.trim_start_matches('\u{feff}');
     let version = &serde_json::from_str::<Value>(text).map_err(Error::invalid)?["version"];
-    if *version != TUNING_VERSION {
-        let reason = format!("its version is {version}, and this rsccl reads {TUNING_VERSION}");
+    if !(1..=TUNING_VERSION).any(|known| *version == known) {
+        let reason =
+            format!("its version is {version}, and this rsccl reads 1 to {TUNING_VERSION}");
         return Err(Error::invalid(reason));
     }
     serde_json::from_str(text).map_err(Error::invalid)
@@ -101,9 +132,29 @@ impl Table {
         is_same_hardware(&self.hardware, hardware)
     }
 
-    /// The algorithm that the rules name for a tensor, which may be one that does not exist.
-    pub fn choose(&self, bytes: u64, in_peer_memory: bool) -> AlgorithmName {
-        let rules = if in_peer_memory { &self.peer_memory } else { &self.ordinary };
+    pub fn rules_mut(&mut self) -> impl Iterator<Item = &mut Rule> {
+        [&mut self.ordinary, &mut self.peer_memory]
+            .into_iter()
+            .chain(self.operations.values_mut())
+            .flatten()
+    }
+
+    /// The algorithm that the rules name for a call, which may be one that does not exist. Where
+    /// ranks do not know each other's sizes, the smallest rule holds for all.
+    pub fn choose(&self, kind: Kind, bytes: u64, in_peer_memory: bool) -> AlgorithmName {
+        let of = |operation| self.operations.get(&operation).map_or(&[][..], |rules| rules);
+        let (rules, bytes) = match kind {
+            Kind::AllReduce if in_peer_memory => (&self.peer_memory[..], bytes),
+            Kind::AllReduce | Kind::Barrier => (&self.ordinary[..], bytes),
+            Kind::Reduce => (of(TunedOperation::Reduce), bytes),
+            Kind::Broadcast => (of(TunedOperation::Broadcast), bytes),
+            Kind::AllGather => (of(TunedOperation::AllGather), bytes),
+            Kind::ReduceScatter => (of(TunedOperation::ReduceScatter), bytes),
+            Kind::Gather => (of(TunedOperation::Gather), 0),
+            Kind::Scatter => (of(TunedOperation::Scatter), 0),
+            Kind::AllToAll => (of(TunedOperation::AllToAll), 0),
+            Kind::Send | Kind::Recv => (of(TunedOperation::SendRecv), 0),
+        };
         let size = |rule: &&Rule| rule.up_to_bytes;
         let fitting = rules.iter().filter(|rule| rule.up_to_bytes >= bytes).min_by_key(size);
         let rule = fitting.or_else(|| rules.iter().max_by_key(size));
@@ -121,11 +172,33 @@ mod tests {
     fn version_1_is_read_however_an_editor_saved_it() {
         for text in [RELEASED.to_owned(), format!("\u{feff}{}", RELEASED.replace('\n', "\r\n"))] {
             let table = &Tuning::parse(&text).unwrap().tables[0];
-            let chosen = [1, 4, 16].map(|kib| table.choose(kib << 10, false));
+            let chosen = [1, 4, 16].map(|kib| table.choose(Kind::AllReduce, kib << 10, false));
             assert_eq!(chosen.map(String::from), ["broadcast_sum", "gather_sum", "auto"]);
-            let chosen = [1, 4].map(|kib| table.choose(kib << 10, true));
+            let chosen = [1, 4].map(|kib| table.choose(Kind::AllReduce, kib << 10, true));
             assert_eq!(chosen.map(String::from), ["two_shot", "ring"]);
         }
+    }
+
+    #[test]
+    fn a_size_that_only_some_ranks_know_decides_nothing() {
+        let rules = r#"[{"up_to_bytes": 9, "algorithm": "large"}, {"up_to_bytes": 1, "algorithm": "small"}]"#;
+        let text = format!(
+            r#"{{"version": 2, "tables": [{{"hardware": "", "link": "host", "ordinary": [], "peer_memory": [],
+            "operations": {{"all_gather": {rules}, "all_to_all": {rules}, "send_recv": {rules}}}}}]}}"#
+        );
+        let table = &Tuning::parse(&text).unwrap().tables[0];
+        let kinds = [Kind::AllGather, Kind::AllToAll, Kind::Send, Kind::Recv, Kind::Gather];
+        let chosen = kinds.map(|kind| String::from(table.choose(kind, 8, false)));
+        assert_eq!(
+            (table.link, chosen),
+            (TunedLink::Host, ["large", "small", "small", "small", "auto"].map(String::from))
+        );
+        assert!(
+            Tuning::parse(&text.replace("all_gather", "allgather"))
+                .unwrap_err()
+                .message
+                .contains("allgather")
+        );
     }
 
     #[test]
@@ -138,7 +211,7 @@ mod tests {
     #[test]
     fn a_bad_file_is_refused_with_the_cause() {
         let refusal = |from, to| Tuning::parse(&RELEASED.replace(from, to)).unwrap_err().message;
-        assert!(refusal("\"version\": 1", "\"version\": 2").contains("version is 2"));
+        assert!(refusal("\"version\": 1", "\"version\": 3").contains("version is 3"));
         assert!(refusal("two_shot", "the_fastest_there_is").contains("the_fastest"));
     }
 
@@ -150,7 +223,7 @@ mod tests {
         assert!(document.replace("{}").unwrap_err().message.contains("hardware"));
         let tables = serde_json::json!([{"hardware": "b", "x": 0.1}, {"hardware": "a", "y": 2}]);
         let written: Value = serde_json::from_str(&document.to_json()).unwrap();
-        assert_eq!(written, serde_json::json!({"version": 1, "note": 7, "tables": tables}));
+        assert_eq!(written, serde_json::json!({"version": 2, "note": 7, "tables": tables}));
     }
 
     #[test]
@@ -160,8 +233,8 @@ mod tests {
             ordinary: vec![rule(100, "large"), rule(10, "small"), rule(50, "medium")],
             ..Table::default()
         };
-        let chosen = [10, 11, 51, 1000].map(|bytes| table.choose(bytes, false));
+        let chosen = [10, 11, 51, 1000].map(|bytes| table.choose(Kind::AllReduce, bytes, false));
         assert_eq!(chosen.map(String::from), ["small", "medium", "large", "large"]);
-        assert_eq!(table.choose(10, true), AlgorithmName::AUTO);
+        assert_eq!(table.choose(Kind::AllReduce, 10, true), AlgorithmName::AUTO);
     }
 }

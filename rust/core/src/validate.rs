@@ -1,6 +1,6 @@
 //! The checks that one rank can make alone, before anything is sent.
 
-use crate::{Buffer, DType, Error, Kind, Op, Parts, Rank, ReduceOp, Result};
+use crate::{Buffer, DType, Error, Kind, Op, Parts, Rank, ReduceOp, Result, RmsNorm};
 use std::fmt::Display;
 
 impl Op {
@@ -11,6 +11,9 @@ impl Op {
         self.check_peer(size)?;
         if self.kind.reduces() {
             self.check_reduction()?;
+        }
+        if let Some(norm) = self.epilogue {
+            self.check_norm(norm)?;
         }
         let is_root = self.peer == Some(rank);
         let (input, output) = (&self.input, &self.output);
@@ -126,6 +129,26 @@ impl Op {
             }
         }
         Ok(())
+    }
+
+    #[cold]
+    fn check_norm(&self, norm: RmsNorm) -> Result<()> {
+        if let Some(reason) = self.objection_to_float_sum(&[Kind::AllReduce]) {
+            return Err(self.refuse(format_args!("a norm cannot follow: {reason}")));
+        }
+        let (count, width) = (self.output.count(), norm.width);
+        let (residual, weight) =
+            (Buffer { addr: norm.residual, count }, Buffer { addr: norm.weight, count: width });
+        let (input, output) = (self.input.whole(), self.output.whole());
+        let pairs = [(input, residual), (output, residual), (output, weight), (residual, weight)];
+        if !count.is_multiple_of(width) {
+            Err(self.refuse(format_args!("{count} elements are no whole rows of {width}")))
+        } else if pairs.iter().any(|(one, other)| one.overlaps(*other, self.dtype)) {
+            Err(self
+                .refuse(format_args!("the tensor, the residual and the weight must not overlap")))
+        } else {
+            Ok(())
+        }
     }
 
     fn single(&self, side: &Parts, name: &str) -> Result<Buffer> {

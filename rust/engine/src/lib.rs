@@ -55,7 +55,8 @@ pub use rsccl_core::{
     Store,
 };
 pub use rsccl_gpu::{
-    NcclConfig, Region, Stream, allocate, compile_kernels, free, nccl_version, tuning_file,
+    NcclConfig, Region, Stream, allocate, compile_kernels, free, nccl_version, tunable_algorithms,
+    tuning_file,
 };
 pub use rsccl_gpu::{nvshmem, raw};
 pub use rsccl_net::hint_master;

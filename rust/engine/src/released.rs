@@ -201,6 +201,7 @@ impl From<Op> for Operation {
             is_default_algorithm: false,
             codec,
             keeps_loss,
+            epilogue: None,
             placement,
             peer,
             tag,

@@ -109,10 +109,15 @@ impl Epoch {
     #[inline]
     fn check_method(&self, op: &mut Op, size: usize, on_gpu: bool) -> Result<()> {
         let (asked, lasting) = (Method::of(op), &self.lasting);
+        if op.epilogue.is_some() && !on_gpu {
+            return Err(op.refusal("a norm", "it is for CUDA tensors"));
+        }
         if asked == Method::default() {
             let usual = Method { algorithm: lasting.algorithm, ..asked };
             if usual.algorithm != AlgorithmName::AUTO
-                && op.kind == Kind::AllReduce
+                && !(op.kind.is_point_to_point()
+                    || op.kind == Kind::Barrier
+                    || op.epilogue.is_some())
                 && usual.objection(op, size, on_gpu).is_none()
             {
                 (op.algorithm, op.is_default_algorithm) = (usual.algorithm, true);

@@ -1,22 +1,28 @@
 // How the blocks of an all-reduce meet their peers. Block b talks only to the other ranks' block b,
 // through lane b of each rank's arena, so no kernel needs its grid to synchronise. Epochs live on
-// the device, so a captured graph can be replayed. All ordering is at system scope.
+// the device, so a captured graph can be replayed. It follows waiting.cuh.
 
-constexpr u32 kMostPeers = 8;
 constexpr u32 kThreads = 512;
 constexpr u32 kStagingVectors = 8192;
+// A row of a norm as packets, and the groups of a warp's width in which its owners get their
+// shares.
+constexpr u32 kRowPackets = 4 * kThreads;
+constexpr u32 kShareGroups = kRanks == 2 ? 0 : 4 * ((kThreads / kWarp + kRanks - 1) / kRanks);
 
 struct Lane {
-  u64 arrived[kMostPeers];  // the last epoch that each peer has signalled
+  u64 arrived[kMostPeers];  // the last flag that each peer has raised
   u64 padding[8];
-  u64 epoch;
+  u32 epoch;
+  u32 row_epoch;
   u32 packet_epoch;
   u32 is_dead;  // an abort cut a kernel short, so the lane must never signal again
   u64 more_padding[14];
   uint4 staging[kStagingVectors];
-  ulonglong2 packets[2][kRanks][kThreads];
+  Packet packets[2][kRanks][kThreads];
+  Packet row_packets[2][kRowPackets + kRanks * kShareGroups * kWarp];
 };
-static_assert(sizeof(Lane) == 256 + 16 * (kStagingVectors + 2 * kRanks * kThreads));
+static_assert(sizeof(Lane) ==
+              256 + sizeof(Lane::staging) + sizeof(Lane::packets) + sizeof(Lane::row_packets));
 
 struct Job {
   Lane* arenas[kMostPeers];
@@ -24,39 +30,21 @@ struct Job {
   const Float* inputs[kMostPeers];
   Float* outputs[kMostPeers];
   u64 count;
-  const volatile u32* abort;  // in host memory
-  volatile u32* stalled;      // in host memory: where a replay shows the watchdog that it waits
-  u32 call;                   // what it shows there; zero outside graphs
+  Watch watch;
+  u32 stamp;
   u32 rank;
   u32 depth;  // vectors a thread moves between two barriers
   float divisor;
 };
 
-// Spins until `is_ready`, or until the host aborts, which it does when the timeout is over.
-template <typename Ready>
-__device__ bool await(const Job& job, Ready is_ready) {
-  constexpr u32 kPollsBetweenLooks = 4096;
-  bool is_shown = false, is_aborted = false;
-  for (u32 polls = 1; !is_aborted && !is_ready(); ++polls) {
-    if (polls % kPollsBetweenLooks == 0) {
-      is_aborted = *job.abort != 0;
-      is_shown = job.call != 0;
-      if (is_shown && *job.stalled == 0) {
-        *job.stalled = job.call;
-      }
-    }
-  }
-  if (is_shown) {
-    *job.stalled = 0;
-  }
-  return !is_aborted;
-}
+// The flag of packets whose every slot is written in every epoch, so that two bits tell them apart.
+__device__ u32 packet_flag(const Job& job, u32 epoch) { return job.stamp << 2 | epoch % 4; }
 
 // One block's view of its lane. Every thread makes the same calls.
 struct Block {
   const Job& job;
   Lane& own;
-  u64 epoch;
+  u32 epoch;
   bool is_alive;
 
   __device__ explicit Block(const Job& job)
@@ -83,7 +71,7 @@ struct Block {
  private:
   __device__ bool is_peer() const { return threadIdx.x < kRanks && threadIdx.x != job.rank; }
 
-  __device__ uint4* half(u32 rank, u64 of_epoch) const {
+  __device__ uint4* half(u32 rank, u32 of_epoch) const {
     return lane(job, rank).staging + of_epoch % 2 * (kStagingVectors / 2);
   }
 
@@ -93,18 +81,12 @@ struct Block {
     __syncthreads();
     if (takes_part && is_alive) {
       u64* flag = &lane(job, to).arrived[job.rank];
-      if (kReleases) {
-        asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(epoch) : "memory");
-      } else {
-        asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(flag), "l"(epoch) : "memory");
-      }
-      is_alive = await(job, [&] {
-        u64 seen;
-        asm volatile("ld.acquire.sys.global.u64 %0, [%1];"
-                     : "=l"(seen)
-                     : "l"(&own.arrived[from])
-                     : "memory");
-        return seen >= epoch;
+      const u64 due = flag_of(epoch, job.stamp);
+      kReleases ? store_release(flag, due) : store_relaxed(flag, due);
+      is_alive = await(job.watch, [&] {
+        const u64 seen = load_acquire(&own.arrived[from]);
+        // A peer that is ahead has compared the two stamps already.
+        return is_raised(job.watch, seen, due, from) || static_cast<int>((seen >> 32) - epoch) > 0;
       });
     }
     is_alive = __syncthreads_and(is_alive);

@@ -1,80 +1,4 @@
-// What the all-reduces over peer memory share. It follows lanes.cuh. Sums are in float32, and are
-// rounded once.
-
-// The elements that fit a `Word`.
-template <typename Word>
-union Pack {
-  static constexpr u32 kWidth = sizeof(Word) / sizeof(Float);
-  Word word;
-  Float values[kWidth];
-};
-
-template <typename Word>
-__device__ bool is_whole(const Float* tensor, u64 index, u64 count) {
-  return reinterpret_cast<u64>(tensor) % sizeof(Word) == 0 &&
-         (index + 1) * Pack<Word>::kWidth <= count;
-}
-
-// Word `index` of a tensor of any length and alignment, with zeros past its end.
-template <typename Word>
-__device__ Word load(const Float* tensor, u64 index, u64 count) {
-  if (is_whole<Word>(tensor, index, count)) {
-    return reinterpret_cast<const Word*>(tensor)[index];
-  }
-  Pack<Word> pack{};
-#pragma unroll
-  for (u32 lane = 0; lane < pack.kWidth; ++lane) {
-    if (index * pack.kWidth + lane < count) {
-      pack.values[lane] = tensor[index * pack.kWidth + lane];
-    }
-  }
-  return pack.word;
-}
-
-template <typename Word>
-__device__ void store(Float* tensor, u64 index, u64 count, Word word) {
-  if (is_whole<Word>(tensor, index, count)) {
-    reinterpret_cast<Word*>(tensor)[index] = word;
-    return;
-  }
-  const Pack<Word> pack{word};
-#pragma unroll
-  for (u32 lane = 0; lane < pack.kWidth; ++lane) {
-    if (index * pack.kWidth + lane < count) {
-      tensor[index * pack.kWidth + lane] = pack.values[lane];
-    }
-  }
-}
-
-template <typename Word>
-struct alignas(16) Total {
-  static constexpr u32 kWidth = Pack<Word>::kWidth;
-  float values[kWidth];
-
-  __device__ explicit Total(Word first) {
-    const Pack<Word> pack{first};
-#pragma unroll
-    for (u32 lane = 0; lane < kWidth; ++lane) {
-      values[lane] = pack.values[lane];
-    }
-  }
-
-  __device__ void add(const Total& other) {
-#pragma unroll
-    for (u32 lane = 0; lane < kWidth; ++lane) {
-      values[lane] += other.values[lane];
-    }
-  }
-
-  __device__ Word round(float divisor) const {
-    Pack<Word> pack;
-#pragma unroll
-    for (u32 lane = 0; lane < kWidth; ++lane) {
-      pack.values[lane] = Float(divisor == 1 ? values[lane] : values[lane] / divisor);
-    }
-    return pack.word;
-  }
-};
+// What the all-reduces over peer memory share. It follows lanes.cuh and words.cuh.
 
 // Sums what `word(rank)` gives. All the loads are issued before the first is used.
 template <typename Word, typename Get>
@@ -90,6 +14,26 @@ __device__ Word sum(const Job& job, Get word) {
     total.add(Total<Word>(words[rank]));
   }
   return total.round(job.divisor);
+}
+
+// Waits for the packet at each peer's `slot`, and sums them with `mine`. Says whether they came.
+template <typename Slot>
+__device__ bool sum_packets(const Job& job, u32 flag, u64 mine, u64& total, Slot slot) {
+  Packet packets[kRanks];
+  const bool have_come = await(job.watch, [&] {
+    bool are_there = true;
+#pragma unroll
+    for (u32 peer = 0; peer < kRanks; ++peer) {
+      packets[peer] = load_packet(slot(peer));
+    }
+#pragma unroll
+    for (u32 peer = 0; peer < kRanks; ++peer) {
+      are_there &= peer == job.rank || has_flag(packets[peer], flag);
+    }
+    return are_there;
+  });
+  total = sum<u64>(job, [&](u32 peer) { return peer == job.rank ? mine : unpack(packets[peer]); });
+  return have_come;
 }
 
 template <typename Word>

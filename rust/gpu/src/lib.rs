@@ -29,7 +29,9 @@ mod sys;
 mod tests;
 mod transport;
 
-pub use algo::{algorithm_names, compile_kernels, is_deterministic, objection, tuning_file};
+pub use algo::{
+    algorithm_names, compile_kernels, is_deterministic, objection, tunable_algorithms, tuning_file,
+};
 pub use channel::{Config, Journal, Work, finish_teardowns};
 pub use interop::{nvshmem, raw};
 pub use memory::Region;

@@ -1,9 +1,13 @@
 //! What every algorithm says of itself.
 
 use super::launcher::{Launcher, Steps};
-use crate::bootstrap::Member;
+use crate::bootstrap::{Member, MemoryKind};
 use crate::device::Source;
-use rsccl_core::{Op, Result};
+use crate::link::{Writer, program};
+use rsccl_core::{Kind, MOST_PEERS, Op, Result};
+
+/// Adds an operation to the one program that a batch runs on the peer link.
+pub type Schedule = fn(Writer);
 
 pub trait Algorithm: Sync {
     /// What callers and tuning tables call it: its name, then any aliases. One without a name is
@@ -33,6 +37,22 @@ pub trait Algorithm: Sync {
         false
     }
 
+    /// Whether that link must be on the GPUs, and not on the host.
+    fn needs_gpu_memory(&self) -> bool {
+        false
+    }
+
+    /// The bytes that it moves over the busiest GPU's link, in that link's busier direction. None
+    /// where the link decides that.
+    fn link_bytes(&self, _op: &Op, _size: usize, _memory: MemoryKind) -> Option<usize> {
+        None
+    }
+
+    /// Whether it applies an operation's epilogue itself. Otherwise that is a step of its own.
+    fn runs_epilogue(&self) -> bool {
+        false
+    }
+
     /// Whether it runs `op` as sends and receives on the link, where a caller's own could be taken
     /// for them.
     fn is_made_of_transfers(&self, _op: &Op) -> bool {
@@ -49,6 +69,37 @@ pub trait Algorithm: Sync {
         Ok(())
     }
 
+    /// The same for the peer link.
+    fn schedule(&self) -> Option<Schedule> {
+        None
+    }
+
     /// Enqueues the rest.
-    fn launch(&self, launcher: &Launcher, op: &Op, scratch: Option<usize>) -> Result<()>;
+    fn launch(&self, _: &Launcher, _op: &Op, _scratch: Option<usize>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The bytes of the operation's larger side.
+pub fn whole_bytes(op: &Op) -> usize {
+    let count = match op.kind {
+        Kind::Broadcast | Kind::Recv => op.output.count(),
+        Kind::Reduce | Kind::Send => op.input.count(),
+        _ => op.input.count().max(op.output.count()),
+    };
+    count * op.dtype.size()
+}
+
+pub fn objection_to_size(size: usize) -> Option<&'static str> {
+    (size > MOST_PEERS).then_some("it takes at most 8 ranks")
+}
+
+/// Why the queues of the peer link cannot carry `op`.
+pub fn objection_to_queues(op: &Op, size: usize) -> Option<&'static str> {
+    if op.kind.reduces() && !program::reduces(op) {
+        return Some(
+            "it reduces int32, int64 and floats of 16 bits or more, but not by PREMUL_SUM",
+        );
+    }
+    (size == 1).then_some("it takes at least two ranks").or(objection_to_size(size))
 }

@@ -1,8 +1,10 @@
 //! The operations of one call, each with its algorithm.
 
-use super::algorithm::Algorithm;
-use super::launcher::{Launcher, Steps};
+use super::algorithm::{Algorithm, Schedule};
+use super::launcher::{Launcher, PeerAccess, Steps};
+use super::rms_norm;
 use crate::bootstrap::Member;
+use crate::link::Program;
 use rsccl_core::{Op, Result, Signature};
 use smallvec::SmallVec;
 
@@ -22,6 +24,7 @@ pub struct Batch {
     entries: SmallVec<[Entry; 2]>,
     scratch_bytes: usize,
     on_peer_link: usize,
+    scheduled: usize,
     /// How many of its collectives run as sends and receives.
     pub made_of_transfers: u64,
 }
@@ -33,6 +36,7 @@ impl Batch {
         self.entries.push(Entry { algorithm, offset: (bytes > 0).then_some(self.scratch_bytes) });
         self.scratch_bytes += bytes;
         self.on_peer_link += usize::from(algorithm.uses_peer_memory());
+        self.scheduled += usize::from(algorithm.schedule().is_some());
         self.made_of_transfers += u64::from(algorithm.is_made_of_transfers(op));
     }
 
@@ -48,13 +52,16 @@ impl Batch {
         self.on_peer_link == self.entries.len()
     }
 
-    /// NCCL takes the operations as one group. Other links compare each collective with the peers',
+    /// NCCL takes the operations as one group, and the peer link as one program. Other links compare each collective with the peers',
     /// who may have made separate calls, so they take only sends and receives together.
     #[inline]
     pub fn launch(&self, launcher: &Launcher, ops: &[Op], scratch: usize) -> Result<()> {
         let entries = self.entries.iter().zip(ops);
         let all = entries.map(|(it, op)| (it.algorithm, op, it.offset.map(|at| scratch + at)));
-        if ops.len() == 1 || launcher.links.outermost().nccl_comm().is_some() {
+        if ops.len() == 1
+            || launcher.links.outermost().nccl_comm().is_some()
+            || self.scheduled == ops.len()
+        {
             return launch_together(launcher, all);
         }
         let transfers = all.clone().filter(|(_, op, _)| op.kind.is_point_to_point());
@@ -80,5 +87,33 @@ fn launch_together<'a>(
     if !steps.is_empty() {
         launcher.run(&steps)?;
     }
-    each.try_for_each(|(algorithm, op, at)| algorithm.launch(launcher, op, at))
+    if let Some(peer) = &launcher.peer {
+        run_program(
+            launcher,
+            peer,
+            each.clone().filter_map(|(it, op, _)| Some((it.schedule()?, op))),
+        )?;
+    }
+    each.try_for_each(|(algorithm, op, at)| {
+        let call = if algorithm.uses_peer_memory() { &Signature::of(op) } else { launcher.call };
+        algorithm.launch(&Launcher { call, ..*launcher }, op, at)?;
+        let epilogue = op.epilogue.filter(|_| !algorithm.runs_epilogue());
+        epilogue.map_or(Ok(()), |norm| rms_norm::launch_alone(launcher, op, norm))
+    })
+}
+
+/// Sends and receives come first, as in a batch that takes several launches.
+fn run_program<'a>(
+    launcher: &Launcher,
+    peer: &PeerAccess,
+    ops: impl Iterator<Item = (Schedule, &'a Op)> + Clone,
+) -> Result<()> {
+    let mut program = Program::default();
+    let those = |are_transfers| {
+        ops.clone().filter(move |(_, op)| op.kind.is_point_to_point() == are_transfers)
+    };
+    for (schedule, op) in those(true).chain(those(false)) {
+        schedule(peer.link.writer(&mut program, op, &Signature::of(op)));
+    }
+    peer.link.queues.run(launcher.stream, peer.watch(), &mut program)
 }

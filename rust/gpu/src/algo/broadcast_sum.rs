@@ -7,6 +7,7 @@ pub static BROADCAST_SUM: PeerSum = PeerSum {
     names: &["broadcast_sum", "one_shot_ll"],
     source: &source("broadcast_sum", &[HEADERS, include_str!("../../kernels/broadcast_sum.cu")]),
     is_deterministic: true,
+    link_bytes: |bytes, ranks| 2 * (ranks - 1) * bytes,
     tiling,
 };
 

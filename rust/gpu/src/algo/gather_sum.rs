@@ -7,6 +7,7 @@ pub static GATHER_SUM: PeerSum = PeerSum {
     names: &["gather_sum", "one_shot"],
     source: &source("gather_sum", &[HEADERS, include_str!("../../kernels/gather_sum.cu")]),
     is_deterministic: true,
+    link_bytes: |bytes, ranks| (ranks - 1) * bytes,
     tiling,
 };
 

@@ -2,7 +2,7 @@
 
 use crate::bootstrap::Member;
 use crate::device::Kernel;
-use crate::link::{Links, PeerLink};
+use crate::link::{Beacon, Links, PeerLink, Watch};
 use crate::memory::Regions;
 use crate::sys::{Step, Stream};
 use rsccl_core::{Result, Signature};
@@ -25,13 +25,21 @@ pub struct Launcher<'a> {
 pub struct PeerAccess<'a> {
     pub link: &'a PeerLink,
     pub regions: &'a Regions,
-    /// The word of host memory where a replayed kernel shows the watchdog that it waits.
-    pub replay_word: usize,
-    /// What it writes there. Zero outside graphs.
-    pub replay_number: u32,
+    /// Where a replayed kernel shows the watchdog that it waits.
+    pub beacon: Beacon,
+}
+
+impl PeerAccess<'_> {
+    pub fn watch(&self) -> Watch {
+        self.link.watch(self.beacon)
+    }
 }
 
 impl Launcher<'_> {
+    pub fn peer(&self) -> &PeerAccess<'_> {
+        self.peer.as_ref().expect("the batch uses peer memory")
+    }
+
     /// Enqueues `steps` on the link that reaches every rank.
     #[inline]
     pub fn run(&self, steps: &[Step]) -> Result<()> {

@@ -8,17 +8,24 @@ pub mod peer_sum;
 mod registry;
 mod selector;
 mod tuning;
+mod untuned;
 
 mod broadcast_sum;
+mod copy_engines;
+mod direct;
 mod gather_sum;
 mod native;
 mod quantized;
 pub mod rank_order;
+mod relay;
 mod ring;
+mod rms_norm;
 mod two_shot;
 
 pub use batch::Batch;
 pub use launcher::{Launcher, PeerAccess};
-pub use registry::{algorithm_names, compile_kernels, is_deterministic, objection};
+pub use registry::{
+    algorithm_names, compile_kernels, is_deterministic, objection, tunable_algorithms,
+};
 pub use selector::Selector;
 pub use tuning::tuning_file;

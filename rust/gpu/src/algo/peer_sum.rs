@@ -1,10 +1,10 @@
 //! What the all-reduces over peer memory share. Their kernels' side is `kernels/sum.cuh`.
 
-use super::algorithm::Algorithm;
+use super::algorithm::{Algorithm, objection_to_size, whole_bytes};
 use super::launcher::Launcher;
-use crate::bootstrap::Member;
+use crate::bootstrap::MemoryKind;
 use crate::device::{Kernel, Module, Source, is_float};
-use crate::link::peer::THREADS;
+use crate::link::{THREADS, Watch};
 use crate::memory::Addresses;
 use crate::sys::Grid;
 use rsccl_core::{Kind, MOST_PEERS, Op, ReduceOp, Result};
@@ -15,8 +15,13 @@ pub const fn source(name: &'static str, files: &'static [&'static str; 2]) -> So
     Source { name, files, takes: is_float }
 }
 
-pub const HEADERS: &str =
-    concat!(include_str!("../../kernels/lanes.cuh"), include_str!("../../kernels/sum.cuh"));
+pub const HEADERS: &str = concat!(
+    include_str!("../../kernels/ptx.cuh"),
+    include_str!("../../kernels/waiting.cuh"),
+    include_str!("../../kernels/lanes.cuh"),
+    include_str!("../../kernels/words.cuh"),
+    include_str!("../../kernels/sum.cuh")
+);
 
 /// As `Job` in `kernels/lanes.cuh`.
 #[derive(Clone, Copy)]
@@ -26,12 +31,48 @@ pub struct Job {
     pub inputs: Addresses,
     pub outputs: Addresses,
     pub count: usize,
-    pub abort: usize,
-    pub stalled: usize,
-    pub call: u32,
+    pub watch: Watch,
+    pub stamp: u32,
     pub rank: u32,
     pub depth: u32,
     pub divisor: f32,
+}
+
+impl Job {
+    /// For tensors that peers do not reach.
+    pub fn new(launcher: &Launcher, op: &Op, depth: usize) -> Self {
+        Self {
+            arenas: launcher.peer().link.arenas(),
+            inputs: [op.input.whole().addr; MOST_PEERS],
+            outputs: [op.output.whole().addr; MOST_PEERS],
+            count: op.input.count(),
+            watch: launcher.peer().watch(),
+            stamp: launcher.call.stamp(),
+            rank: launcher.member.rank as u32,
+            depth: depth as u32,
+            divisor: if op.reduce == ReduceOp::Avg { launcher.member.size as f32 } else { 1.0 },
+        }
+    }
+}
+
+/// Launches a block for each tile, as far as there are lanes. `argument` starts with `job`.
+pub fn run<T>(
+    launcher: &Launcher,
+    module: Module,
+    entry: &'static CStr,
+    tiles: usize,
+    job: &Job,
+    argument: &T,
+) -> Result<()> {
+    let link = launcher.peer().link;
+    let grid = Grid { blocks: tiles.min(link.lanes), threads: THREADS };
+    if link.is_crowded && grid.blocks > 1 {
+        // Loading waits for the device, which must not be waiting for a peer by then.
+        launcher.member.device.kernels.load(Kernel { module, entry, grid })?;
+        let grid = Grid { blocks: 1, ..grid };
+        launcher.run_kernel(Kernel { module, entry: c"await_peers", grid }, job)?;
+    }
+    launcher.run_kernel(Kernel { module, entry, grid }, argument)
 }
 
 /// What the choice among an algorithm's kernels may depend on. It is equal on all ranks.
@@ -58,6 +99,8 @@ pub struct PeerSum {
     pub source: &'static Source,
     /// Whether it adds in rank order.
     pub is_deterministic: bool,
+    /// As [`Algorithm::link_bytes`], from the tensor's bytes and the number of ranks.
+    pub link_bytes: fn(usize, usize) -> usize,
     pub tiling: fn(Shape) -> Tiling,
 }
 
@@ -71,8 +114,7 @@ impl Algorithm for PeerSum {
     }
 
     fn objection(&self, op: &Op, size: usize) -> Option<&'static str> {
-        let too_many = || (size > MOST_PEERS).then_some("it takes at most 8 ranks");
-        op.objection_to_float_sum(&[Kind::AllReduce]).or_else(too_many)
+        op.objection_to_float_sum(&[Kind::AllReduce]).or(objection_to_size(size))
     }
 
     fn is_deterministic(&self) -> bool {
@@ -83,9 +125,16 @@ impl Algorithm for PeerSum {
         true
     }
 
+    fn needs_gpu_memory(&self) -> bool {
+        true
+    }
+
+    fn link_bytes(&self, op: &Op, size: usize, _: MemoryKind) -> Option<usize> {
+        Some((self.link_bytes)(whole_bytes(op), size))
+    }
+
     fn launch(&self, launcher: &Launcher, op: &Op, _: Option<usize>) -> Result<()> {
-        let Member { rank, size: ranks, .. } = launcher.member;
-        let peer = launcher.peer.as_ref().expect("the batch uses peer memory");
+        let (ranks, peer) = (launcher.member.size, launcher.peer());
         let (input, output) = (op.input.whole(), op.output.whole());
         if input.count == 0 {
             return Ok(());
@@ -98,26 +147,9 @@ impl Algorithm for PeerSum {
         let Tiling { entry, tile_bytes, deepest } = (self.tiling)(shape);
         let tiles = input.bytes(op.dtype).div_ceil(tile_bytes);
         let depth = tiles.div_ceil(peer.link.lanes).min(deepest);
-        let job = Job {
-            arenas: peer.link.arenas(),
-            inputs: inputs.unwrap_or([input.addr; MOST_PEERS]),
-            outputs: outputs.unwrap_or([output.addr; MOST_PEERS]),
-            count: input.count,
-            abort: peer.link.abort_word(),
-            stalled: peer.replay_word,
-            call: peer.replay_number,
-            rank: rank as u32,
-            depth: depth as u32,
-            divisor: if op.reduce == ReduceOp::Avg { ranks as f32 } else { 1.0 },
-        };
+        let mut job = Job::new(launcher, op, depth);
+        (job.inputs, job.outputs) = (inputs.unwrap_or(job.inputs), outputs.unwrap_or(job.outputs));
         let module = Module { source: self.source, dtype: op.dtype, ranks };
-        let grid = Grid { blocks: tiles.div_ceil(depth).min(peer.link.lanes), threads: THREADS };
-        if peer.link.is_crowded && grid.blocks > 1 {
-            // Loading waits for the device, which must not be waiting for a peer by then.
-            launcher.member.device.kernels.load(Kernel { module, entry, grid })?;
-            let grid = Grid { blocks: 1, ..grid };
-            launcher.run_kernel(Kernel { module, entry: c"await_peers", grid }, &job)?;
-        }
-        launcher.run_kernel(Kernel { module, entry, grid }, &job)
+        run(launcher, module, entry, tiles.div_ceil(depth), &job, &job)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::algorithm::Algorithm;
 use crate::device::Module;
-use crate::link::mailbox;
+use crate::link::{mailbox, queues};
 use crate::sys::{Compiler, Nvrtc};
 use rsccl_core::{AlgorithmName, DType, Op, Result};
 use std::sync::LazyLock;
@@ -11,10 +11,14 @@ static REGISTRY: &[&dyn Algorithm] = &[
     &super::native::Native,
     &super::rank_order::RankOrder,
     &super::quantized::Quantized,
+    &super::rms_norm::SumRmsNorm,
     &super::ring::RING,
     &super::gather_sum::GATHER_SUM,
     &super::broadcast_sum::BROADCAST_SUM,
     &super::two_shot::TWO_SHOT,
+    &super::direct::Direct,
+    &super::relay::Relay,
+    &super::copy_engines::CopyEngines,
 ];
 
 /// The algorithms that can be asked for, under their own names.
@@ -46,6 +50,13 @@ pub fn objection(name: AlgorithmName, op: &Op, size: usize) -> Option<&'static s
     }
 }
 
+/// The names of the algorithms that can run `op` over the peer link, on the host or on the GPUs.
+pub fn tunable_algorithms(op: &Op, on_host: bool) -> Vec<&'static str> {
+    let serves =
+        |it: &&dyn Algorithm| it.objection(op, 2).is_none() && !(on_host && it.needs_gpu_memory());
+    NAMED.iter().map(|(_, it)| *it).filter(serves).map(|it| it.names()[0]).collect()
+}
+
 /// Whether a deterministic group may ask for the algorithm.
 pub fn is_deterministic(name: AlgorithmName) -> bool {
     name == AlgorithmName::AUTO || find(name).is_some_and(Algorithm::is_deterministic)
@@ -54,7 +65,8 @@ pub fn is_deterministic(name: AlgorithmName) -> bool {
 /// Compiles every source for each type that it is used with, and returns how many modules that is.
 /// It needs NVRTC, but no GPU.
 pub fn compile_kernels(capability: i32, ranks: usize) -> Result<usize> {
-    let sources = REGISTRY.iter().filter_map(|it| it.source()).chain([&mailbox::SOURCE]);
+    let others = [&mailbox::SOURCE, &queues::SOURCE, &super::rms_norm::ALONE];
+    let sources = REGISTRY.iter().filter_map(|it| it.source()).chain(others);
     let modules = sources.flat_map(|source| {
         let dtypes = DType::ALL.iter().filter(move |dtype| (source.takes)(**dtype));
         dtypes.map(move |&dtype| Module { source, dtype, ranks })

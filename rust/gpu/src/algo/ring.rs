@@ -7,6 +7,8 @@ pub static RING: PeerSum = PeerSum {
     names: &["ring"],
     source: &source("ring", &[HEADERS, include_str!("../../kernels/ring.cu")]),
     is_deterministic: false,
+    // Partial sums travel in float32, which is twice the usual element.
+    link_bytes: |bytes, ranks| 3 * (bytes - bytes / ranks),
     tiling,
 };
 

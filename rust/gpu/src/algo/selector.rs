@@ -1,106 +1,134 @@
 //! Picks each operation's algorithm, only from facts that all ranks share.
 
-use super::algorithm::Algorithm;
-use super::broadcast_sum::BROADCAST_SUM;
-use super::gather_sum::GATHER_SUM;
+use super::algorithm::{Algorithm, whole_bytes};
 use super::native::Native;
 use super::quantized::Quantized;
 use super::rank_order::RankOrder;
-use super::two_shot::TWO_SHOT;
+use super::rms_norm::SumRmsNorm;
+use super::untuned::Untuned;
 use super::{registry, tuning};
-use crate::bootstrap::{Bootstrap, LinkKind, Member, Topology};
-use rsccl_core::{AlgorithmName, Op, Result, Table};
+use crate::bootstrap::{Bootstrap, LinkKind, Member, MemoryKind, Topology};
+use crate::link::program;
+use rsccl_core::{AlgorithmName, Kind, LocalTransport, Op, Result, Table, TunedLink};
 
-/// Above this, over all ranks, sending every element to every peer costs more than a barrier.
-const LARGEST_BROADCAST_SUM: usize = 512 << 10;
-/// Above this, over all ranks, reading every peer's whole input costs more than a second barrier.
-const LARGEST_GATHER_SUM: usize = 16 << 20;
-/// Up to this many ranks, reading whole inputs is the faster way at any size.
-const FEW_RANKS: usize = 3;
-
-/// The default is for a channel that only sends and receives.
-#[derive(Default)]
 pub struct Selector {
     /// Reductions must add in rank order, which NCCL does not.
     deterministic: bool,
     lacks_nccl: bool,
-    /// The ranks share a GPU under MPS, where the kernels beat the mailboxes at any size.
-    prefers_kernels: bool,
+    /// The channel has no link but the peer link.
+    has_only_peer_link: bool,
+    /// Where the peer link is, or will be.
+    pub memory: MemoryKind,
+    /// Present where rsccl's kernels are the default.
+    untuned: Option<Untuned>,
     table: Option<Table>,
 }
 
 impl Selector {
     /// All ranks call it. Only the first one's tuning table counts, so that all agree.
-    pub fn agree(bootstrap: &Bootstrap, topology: &Topology, deterministic: bool) -> Result<Self> {
+    pub fn agree(
+        bootstrap: &Bootstrap,
+        topology: &Topology,
+        deterministic: bool,
+        asked: LocalTransport,
+    ) -> Result<Self> {
         let table = match topology.local() {
-            Ok(local) => bootstrap.broadcast("table", || Ok(tuning::load(&local.hardware)))?,
+            Ok(local) => bootstrap.broadcast("table", || Ok(tuning::load(local)))?,
             Err(_) => None,
         };
-        Ok(Self::new(topology, deterministic, table))
+        Ok(Self::new(topology, deterministic, asked, table))
     }
 
-    fn new(topology: &Topology, deterministic: bool, table: Option<Table>) -> Self {
-        let lacks_nccl = !topology.uses(LinkKind::Nccl);
-        let prefers_kernels =
-            topology.local().is_ok_and(|it| it.shares_openly && it.kernels_overlap);
-        Self { deterministic, lacks_nccl, prefers_kernels, table }
+    fn new(
+        topology: &Topology,
+        deterministic: bool,
+        asked: LocalTransport,
+        table: Option<Table>,
+    ) -> Self {
+        let has_only_peer_link = topology.uses(LinkKind::Peer) || topology.uses(LinkKind::Host);
+        let memory_of = |is_host| if is_host { MemoryKind::Pinned } else { MemoryKind::Gpu };
+        let tuned_on = |table: &Table| memory_of(table.link == TunedLink::Host);
+        let table = table.filter(|_| asked != LocalTransport::Nccl);
+        let memory = match has_only_peer_link {
+            true => memory_of(topology.uses(LinkKind::Host)),
+            false => table.as_ref().map(tuned_on).unwrap_or_default(),
+        };
+        let shares_gpu = topology.local().is_ok_and(|it| it.shares_multiprocessors);
+        // There, they beat NCCL at any size.
+        let shares_openly = shares_gpu && topology.local().is_ok_and(|it| it.shares_openly);
+        let prefers_kernels = has_only_peer_link || shares_openly && asked != LocalTransport::Nccl;
+        Self {
+            deterministic,
+            lacks_nccl: !topology.uses(LinkKind::Nccl),
+            has_only_peer_link,
+            memory,
+            untuned: prefers_kernels.then_some(Untuned { memory, shares_gpu }),
+            table: table.filter(|table| tuned_on(table) == memory),
+        }
     }
 
     /// The error is a refusal that all ranks share. What the call did not ask for itself gives way
     /// to [`plain`](Self::plain) if the ranks turn out not to share memory.
     #[inline]
     pub fn select(&self, op: &Op, member: &Member) -> Result<&'static dyn Algorithm> {
-        Ok(match op.algorithm {
-            AlgorithmName::AUTO => {
-                self.preferred(op, member.size).unwrap_or_else(|| self.plain(op, member))
-            }
-            AlgorithmName::NCCL if self.lacks_nccl && !op.is_default_algorithm => {
-                return Err(op.refusal(op.algorithm, "NCCL refuses ranks that share a GPU"));
-            }
-            AlgorithmName::NCCL => self.plain(op, member),
-            name => registry::find(name).expect("the engine checked the name"),
-        })
+        let auto = || self.preferred(op, member.size).unwrap_or_else(|| self.plain(op, member));
+        let reason = match op.algorithm {
+            AlgorithmName::AUTO => return Ok(auto()),
+            AlgorithmName::NCCL if !self.lacks_nccl => return Ok(self.plain(op, member)),
+            AlgorithmName::NCCL => "the ranks share a GPU, or the local transport is not NCCL",
+            name => match registry::find(name).expect("the engine checked the name") {
+                found if self.has_memory_for(found) => return Ok(found),
+                _ => "it needs peer memory, and the group uses host memory",
+            },
+        };
+        if op.is_default_algorithm { Ok(auto()) } else { Err(op.refusal(op.algorithm, reason)) }
     }
 
     /// The algorithm for `op` among those that need nothing but the channel's links.
     #[inline]
     pub fn plain(&self, op: &Op, member: &Member) -> &'static dyn Algorithm {
+        let link_reduces = || match self.has_only_peer_link {
+            true => program::reduces(op),
+            false => !self.deterministic && Native::reduces(op, member),
+        };
         if op.codec.is_lossy() {
             &Quantized
-        } else if !op.kind.reduces() || !self.deterministic && Native::reduces(op, member) {
+        } else if !op.kind.reduces() || link_reduces() {
             &Native
         } else {
             &RankOrder
         }
     }
 
+    pub fn sends_over_peer_link(&self) -> bool {
+        self.preferred(&Op { kind: Kind::Send, ..Op::barrier() }, 2).is_some()
+    }
+
+    fn has_memory_for(&self, algorithm: &dyn Algorithm) -> bool {
+        self.memory == MemoryKind::Gpu || !algorithm.needs_gpu_memory()
+    }
+
     /// The kernel that "auto" means for `op`, if it means one.
     #[inline]
     fn preferred(&self, op: &Op, size: usize) -> Option<&'static dyn Algorithm> {
-        if self.table.is_none() && !self.prefers_kernels || op.codec.is_lossy() {
+        if self.table.is_none() && self.untuned.is_none() || op.codec.is_lossy() {
             return None;
         }
-        let bytes = op.input.count() * op.dtype.size();
-        let in_peer_memory = op.placement != 0;
-        let tuned = self.table.as_ref().map(|table| table.choose(bytes as u64, in_peer_memory));
-        let is_allowed = |name: &_| !self.deterministic || registry::is_deterministic(*name);
-        let chosen = match tuned.filter(is_allowed).unwrap_or_default() {
-            AlgorithmName::AUTO if self.prefers_kernels => untuned(bytes, size, in_peer_memory),
-            name => registry::find(name)?,
+        let serves = |it: &&dyn Algorithm| {
+            it.objection(op, size).is_none()
+                && self.has_memory_for(*it)
+                && (it.is_deterministic() || !self.deterministic)
         };
-        chosen.objection(op, size).is_none().then_some(chosen)
-    }
-}
-
-/// The fastest kernel for ranks that share a GPU under MPS. All three give the same bits.
-fn untuned(bytes: usize, ranks: usize, in_peer_memory: bool) -> &'static dyn Algorithm {
-    let total = bytes.saturating_mul(ranks);
-    if total <= LARGEST_BROADCAST_SUM {
-        &BROADCAST_SUM
-    } else if !in_peer_memory && (ranks <= FEW_RANKS || total <= LARGEST_GATHER_SUM) {
-        &GATHER_SUM
-    } else {
-        &TWO_SHOT
+        let choose =
+            |table: &Table| table.choose(op.kind, whole_bytes(op) as u64, op.placement != 0);
+        let chosen = match self.table.as_ref().map(choose).unwrap_or_default() {
+            AlgorithmName::NCCL if !self.lacks_nccl => return None,
+            name => registry::find(name)
+                .filter(serves)
+                .or_else(|| self.untuned?.choose(op, size, serves))?,
+        };
+        let fused = op.epilogue.map(|_| &SumRmsNorm as &dyn Algorithm);
+        fused.filter(serves).or(Some(chosen))
     }
 }
 
@@ -109,21 +137,27 @@ mod tests {
     use super::*;
     use crate::bootstrap::{LocalTopology, PeerInfo};
     use crate::sys::GpuInfo;
-    use rsccl_core::{Buffer, DType, Kind, Parts, Rule};
+    use LocalTransport::Auto;
+    use rsccl_core::{Buffer, DType, Parts, Rule};
 
-    fn topology(gpus: [u128; 2], nccl_hosts: [&str; 2], under_mps: bool) -> Topology {
+    fn local(gpus: [u128; 2], nccl_hosts: [&str; 2], under_mps: bool) -> LocalTopology {
         let peer = |rank: usize| PeerInfo {
             gpu: GpuInfo {
                 name: "G".into(),
                 uuid: gpus[rank] << 96,
                 multiprocessors: 10,
                 under_mps,
+                ..GpuInfo::default()
             },
             nccl_host: nccl_hosts[rank].into(),
             nccl_allows_sharing: nccl_hosts[rank] == "allows",
             ranks_on_host: 2,
         };
-        Topology::of(&[0, 0], Some(LocalTopology::of(&[peer(0), peer(1)])))
+        LocalTopology::of(&[peer(0), peer(1)])
+    }
+
+    fn topology(gpus: [u128; 2], nccl_hosts: [&str; 2], under_mps: bool) -> Topology {
+        Topology::of(&[0, 0], Some(local(gpus, nccl_hosts, under_mps)), Auto)
     }
 
     fn preferred(selector: &Selector, dtype: DType) -> Option<&'static str> {
@@ -135,28 +169,14 @@ mod tests {
     #[test]
     fn untuned_kernels_are_the_default_only_on_a_shared_gpu_under_mps() {
         let auto = |topology: Topology| {
-            let selector = Selector::new(&topology, false, None);
+            let selector = Selector::new(&topology, false, Auto, None);
             (topology.uses(LinkKind::Mailboxes), preferred(&selector, DType::F32))
         };
         assert_eq!(auto(topology([1, 2], ["", ""], true)), (false, None));
         assert_eq!(auto(topology([1, 1], ["a", "b"], true)), (false, None));
         assert_eq!(auto(topology([1, 1], ["", ""], false)), (true, None));
-        assert_eq!(auto(topology([1, 1], ["", ""], true)), (true, Some("broadcast_sum")));
+        assert_eq!(auto(topology([1, 1], ["", ""], true)), (false, Some("broadcast_sum")));
         assert_eq!(auto(topology([1, 1], ["allows"; 2], true)), (false, Some("broadcast_sum")));
-    }
-
-    #[test]
-    fn the_untuned_kernel_follows_the_size_the_ranks_and_the_memory() {
-        let (broadcast, gather, two_shot) = ("broadcast_sum", "gather_sum", "two_shot");
-        let by_size = |ranks, in_peer_memory| {
-            let name = |kib: usize| untuned(kib << 10, ranks, in_peer_memory).names()[0];
-            [64, 256, 1 << 10, 64 << 10].map(name)
-        };
-        assert_eq!(by_size(2, false), [broadcast, broadcast, gather, gather]);
-        assert_eq!(by_size(4, false), [broadcast, gather, gather, two_shot]);
-        assert_eq!(by_size(8, false), [broadcast, gather, gather, two_shot]);
-        assert_eq!(by_size(2, true), [broadcast, broadcast, two_shot, two_shot]);
-        assert_eq!(by_size(4, true), [broadcast, two_shot, two_shot, two_shot]);
     }
 
     #[test]
@@ -164,16 +184,42 @@ mod tests {
         let ordinary = vec![Rule { up_to_bytes: 64, algorithm: AlgorithmName::new("ring") }];
         let table = Table { ordinary, ..Table::default() };
         let topology = topology([1, 2], ["", ""], false);
-        let tuned = |deterministic| Selector::new(&topology, deterministic, Some(table.clone()));
+        let tuned =
+            |deterministic| Selector::new(&topology, deterministic, Auto, Some(table.clone()));
         assert_eq!(preferred(&tuned(false), DType::F32), Some("ring"));
         assert_eq!(preferred(&tuned(true), DType::F32), None);
         assert_eq!(preferred(&tuned(false), DType::I64), None);
     }
 
     #[test]
-    fn a_table_is_for_the_same_gpus_in_any_order() {
-        let hardware = |gpus| topology(gpus, ["", ""], false).local().unwrap().hardware.clone();
-        assert_eq!(hardware([1, 2]), hardware([2, 1]));
-        assert_ne!(hardware([1, 2]), hardware([1, 3]));
+    fn a_table_is_for_like_gpus_and_one_of_version_1_for_the_same_in_any_order() {
+        let names = |gpus| {
+            let topology = topology(gpus, ["", ""], false);
+            topology.local().map(|it| (it.hardware.clone(), it.very_gpus.clone())).unwrap()
+        };
+        assert_eq!(names([1, 2]), names([2, 1]));
+        assert_eq!(names([1, 2]).1, "2 ranks on G 00000001, G 00000002");
+        assert_eq!(names([1, 2]).0, names([1, 3]).0);
+        assert_ne!(names([1, 2]).0, names([1, 1]).0);
+    }
+
+    #[test]
+    fn a_table_says_which_link_to_make_unless_a_setting_does() {
+        let ordinary = vec![Rule { up_to_bytes: 64, algorithm: AlgorithmName::new("relay") }];
+        let table = Table { link: TunedLink::Host, ordinary, ..Table::default() };
+        let under = |asked| {
+            let local = Some(local([1, 2], ["", ""], false));
+            let selector = Selector::new(
+                &Topology::of(&[0, 0], local, asked),
+                false,
+                asked,
+                Some(table.clone()),
+            );
+            (selector.memory, preferred(&selector, DType::F32))
+        };
+        assert_eq!(under(Auto), (MemoryKind::Pinned, Some("relay")));
+        assert_eq!(under(LocalTransport::Host), (MemoryKind::Pinned, Some("relay")));
+        assert_eq!(under(LocalTransport::Peer), (MemoryKind::Gpu, Some("broadcast_sum")));
+        assert_eq!(under(LocalTransport::Nccl), (MemoryKind::Gpu, None));
     }
 }

@@ -1,6 +1,7 @@
 //! Finds the tuning table for this hardware.
 
 use super::registry::algorithm_names;
+use crate::bootstrap::LocalTopology;
 use crate::device::user_cache;
 use rsccl_core::{AlgorithmName, Codec, Rule, Table, Tuning};
 use std::path::PathBuf;
@@ -12,13 +13,15 @@ pub fn tuning_file() -> Option<PathBuf> {
 }
 
 /// A bad file costs speed at most, so it is reported and does not stop the job.
-pub fn load(hardware: &str) -> Option<Table> {
+pub fn load(local: &LocalTopology) -> Option<Table> {
     let path = tuning_file().filter(|path| path.exists())?;
     let text = std::fs::read_to_string(&path).map_err(|error| error.to_string());
     let tables = text.and_then(|text| parse(&text)).inspect_err(|reason| {
         tracing::warn!("ignoring {}: {reason}; `rsccl tune` writes a new one", path.display());
     });
-    let table = tables.ok()?.into_iter().find(|table| table.is_for(hardware));
+    let (tables, hardware) = (tables.ok()?, &local.hardware);
+    let find = |name| tables.iter().find(|table| table.is_for(name)).cloned();
+    let table = find(hardware).or_else(|| find(&local.very_gpus));
     if table.is_none() {
         tracing::info!("{} has no table for {hardware:?}", path.display());
     }
@@ -27,8 +30,7 @@ pub fn load(hardware: &str) -> Option<Table> {
 
 fn parse(text: &str) -> Result<Vec<Table>, String> {
     let mut tables = Tuning::parse(text).map_err(|error| error.message)?.tables;
-    let rules = tables.iter_mut().flat_map(|it| it.ordinary.iter_mut().chain(&mut it.peer_memory));
-    rules.into_iter().try_for_each(resolve)?;
+    tables.iter_mut().flat_map(Table::rules_mut).try_for_each(resolve)?;
     Ok(tables)
 }
 
@@ -50,7 +52,7 @@ mod tests {
         "ordinary": [{"up_to_bytes": 1024, "algorithm": "two_shot", "microseconds": 4.2}]}]}"#;
 
     fn choice(text: &str) -> String {
-        parse(text).unwrap()[0].choose(8, false).into()
+        parse(text).unwrap()[0].choose(rsccl_core::Kind::AllReduce, 8, false).into()
     }
 
     #[test]

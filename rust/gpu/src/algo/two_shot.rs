@@ -7,6 +7,7 @@ pub static TWO_SHOT: PeerSum = PeerSum {
     names: &["two_shot"],
     source: &source("two_shot", &[HEADERS, include_str!("../../kernels/two_shot.cu")]),
     is_deterministic: true,
+    link_bytes: |bytes, ranks| 2 * (bytes - bytes / ranks),
     tiling,
 };
 

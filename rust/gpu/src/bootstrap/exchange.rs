@@ -34,7 +34,6 @@ pub struct Bootstrap<'a> {
 
 impl Bootstrap<'_> {
     /// The same among `ranks` alone, which all call it. Each is then known by its index there.
-    #[allow(dead_code)]
     pub fn among(&self, ranks: &[Rank]) -> Self {
         let rank = ranks.iter().position(|rank| *rank == self.member.rank).expect("it is one");
         Self {
@@ -43,6 +42,11 @@ impl Bootstrap<'_> {
             key: format!("{}/among", self.key),
             ..*self
         }
+    }
+
+    /// The same ranks, for an exchange whose topics another has used.
+    pub fn under(&self, name: &str) -> Self {
+        Self { subset: self.subset.clone(), key: format!("{}/{name}", self.key), ..*self }
     }
 
     /// What the group calls another of the channel's ranks.

@@ -4,9 +4,10 @@ use parking_lot::Mutex;
 use rsccl_core::Result;
 use std::sync::{Arc, Weak};
 
-/// What a holding's bytes count as.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Where memory is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MemoryKind {
+    #[default]
     Gpu,
     Pinned,
 }

@@ -2,6 +2,7 @@
 
 use super::crowding;
 use super::exchange::Bootstrap;
+use super::hardware;
 use crate::device::Device;
 use crate::sys::GpuInfo;
 use rsccl_core::Result;
@@ -49,6 +50,8 @@ pub struct LocalTopology {
     pub waiting_blocks: usize,
     /// What a tuning table must have been measured on.
     pub hardware: String,
+    /// The name in tables of version 1, which holds only for the GPUs that were measured.
+    pub very_gpus: String,
 }
 
 impl LocalTopology {
@@ -78,13 +81,13 @@ impl LocalTopology {
         let mut gpus: Vec<_> = peers.iter().map(name).collect();
         gpus.sort();
         gpus.dedup();
-        let hardware = format!(
-            "{} ranks on {}{}{}",
-            peers.len(),
-            gpus.join(", "),
-            if kernels_overlap { "" } else { ", in time slices" },
-            if nccl_refuses { ", without NCCL" } else { "" },
-        );
+        let on = |gpus: String| {
+            let slices = if kernels_overlap { "" } else { ", in time slices" };
+            let nccl = if nccl_refuses { ", without NCCL" } else { "" };
+            format!("{} ranks on {gpus}{slices}{nccl}", peers.len())
+        };
+        let hardware =
+            on(hardware::describe(&peers.iter().map(|peer| &peer.gpu).collect::<Vec<_>>()));
         Self {
             shares_openly,
             nccl_refuses,
@@ -93,6 +96,7 @@ impl LocalTopology {
             has_outsiders: outsiders > 0,
             waiting_blocks: blocks.min().unwrap_or(1),
             hardware,
+            very_gpus: on(gpus.join(", ")),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod crowding;
 mod exchange;
+mod hardware;
 mod holdings;
 mod local;
 mod topology;

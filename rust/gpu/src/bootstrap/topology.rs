@@ -2,7 +2,7 @@
 
 use super::exchange::Bootstrap;
 use super::local::LocalTopology;
-use rsccl_core::{Error, MOST_PEERS, Result};
+use rsccl_core::{Error, LocalTransport, MOST_PEERS, Result};
 use std::collections::HashSet;
 use std::fmt;
 use strum::Display;
@@ -21,6 +21,10 @@ pub enum LinkKind {
     Nccl,
     #[strum(to_string = "mailboxes")]
     Mailboxes,
+    #[strum(to_string = "peer memory")]
+    Peer,
+    #[strum(to_string = "pinned host memory")]
+    Host,
 }
 
 /// Equal on every rank.
@@ -33,20 +37,35 @@ pub struct Topology {
 
 impl Topology {
     /// `hosts` has the host of each of the channel's ranks.
-    pub fn discover(bootstrap: &Bootstrap, hosts: &[u32], ranks_on_host: usize) -> Result<Self> {
+    pub fn discover(
+        bootstrap: &Bootstrap,
+        hosts: &[u32],
+        ranks_on_host: usize,
+        asked: LocalTransport,
+    ) -> Result<Self> {
         let is_local = hosts.len() <= MOST_PEERS && hosts.iter().all(|host| *host == hosts[0]);
-        Ok(Self::of(
-            hosts,
-            is_local.then(|| LocalTopology::discover(bootstrap, ranks_on_host)).transpose()?,
-        ))
+        let local =
+            is_local.then(|| LocalTopology::discover(bootstrap, ranks_on_host)).transpose()?;
+        if asked == LocalTransport::Nccl && local.as_ref().is_some_and(|local| local.nccl_refuses) {
+            return Err(Error::unsupported(
+                "the local transport is set to nccl, but NCCL refuses ranks that share a GPU",
+            ));
+        }
+        Ok(Self::of(hosts, local, asked))
     }
 
-    pub fn of(hosts: &[u32], local: Option<LocalTopology>) -> Self {
+    pub fn of(hosts: &[u32], local: Option<LocalTopology>, asked: LocalTransport) -> Self {
         let host_count = hosts.iter().collect::<HashSet<_>>().len();
         let mut levels = Vec::new();
         if host_count == 1 || host_count < hosts.len() {
-            let refuses = local.as_ref().is_some_and(|local| local.nccl_refuses);
-            levels.push((Level::Host, if refuses { LinkKind::Mailboxes } else { LinkKind::Nccl }));
+            let kind = match (local.as_ref().filter(|_| hosts.len() > 1), asked) {
+                (Some(_), LocalTransport::Peer) => LinkKind::Peer,
+                (Some(_), LocalTransport::Host) => LinkKind::Host,
+                (Some(local), _) if local.nccl_refuses && local.kernels_overlap => LinkKind::Peer,
+                (Some(local), _) if local.nccl_refuses => LinkKind::Mailboxes,
+                _ => LinkKind::Nccl,
+            };
+            levels.push((Level::Host, kind));
         }
         if host_count > 1 {
             levels.push((Level::Network, LinkKind::Nccl));
@@ -78,7 +97,7 @@ mod tests {
 
     #[test]
     fn a_level_exists_where_two_ranks_meet_at_it() {
-        let of = |hosts: &[u32]| Topology::of(hosts, None).to_string();
+        let of = |hosts: &[u32]| Topology::of(hosts, None, Default::default()).to_string();
         assert_eq!(of(&[0]), "NCCL within a host");
         assert_eq!(of(&[0, 0]), "NCCL within a host");
         assert_eq!(of(&[0, 1, 2]), "NCCL between hosts");

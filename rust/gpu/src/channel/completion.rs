@@ -3,6 +3,7 @@
 use super::in_flight::{End, Pending};
 use super::state::Channel;
 use crate::device::Unmarked;
+use crate::link::Link;
 use crate::sys::Stream;
 use rsccl_core::{Error, Result, Symptom};
 use std::sync::Arc;
@@ -75,7 +76,10 @@ impl Channel {
         }
         // An idle link's errors come from peers that left, and harm nothing.
         let link_error = || self.links.read().as_ref()?.distinct().find_map(|it| it.async_error());
-        (self.is_busy().then(link_error).flatten())
+        let any_error = || {
+            link_error().or_else(|| self.peer_link.read().as_ref()?.as_ref().ok()?.async_error())
+        };
+        (self.is_busy().then(any_error).flatten())
             .or_else(|| self.in_flight.overdue(now))
             .or_else(|| self.replays.overdue(now))
     }

@@ -1,11 +1,12 @@
 //! Makes a channel's links. NCCL blocks until every rank has come, with no way to give up, so this
 //! runs on a thread of its own that callers can stop waiting for.
 
+use super::context::Config;
 use super::state::{Channel, Connection, Origin};
 use super::teardown;
 use crate::algo::Selector;
 use crate::bootstrap::Topology;
-use crate::link::{Links, NcclLink};
+use crate::link::{Links, NcclLink, PeerLink};
 use rsccl_core::Result;
 use std::sync::Arc;
 
@@ -36,13 +37,19 @@ fn connect(channel: &Channel, origin: &Origin) -> Result<()> {
 
     let pair = channel.peer.map(|peer| [group.hosts[group.rank], group.hosts[peer]]);
     let hosts = pair.as_ref().map_or(&group.hosts[..], |pair| &pair[..member.size]);
-    let topology = Topology::discover(&bootstrap, hosts, group.devices.ranks_on_host())?;
+    let topology = Topology::discover(
+        &bootstrap,
+        hosts,
+        group.devices.ranks_on_host(),
+        group.config.paths.local,
+    )?;
     let topology = channel.topology.get_or_init(|| topology);
     if pair.is_none() {
         tracing::debug!("CUDA tensors move over {topology}");
-        let selector = Selector::agree(&bootstrap, topology, group.config.deterministic)?;
-        channel.selector.get_or_init(|| selector);
     }
+    let Config { deterministic, paths, .. } = group.config;
+    let selector = Selector::agree(&bootstrap, topology, deterministic, paths.local)?;
+    let selector = channel.selector.get_or_init(|| selector);
 
     let config = &group.config.nccl;
     let links = Links::connect(&bootstrap, topology, || match origin {
@@ -51,6 +58,14 @@ fn connect(channel: &Channel, origin: &Origin) -> Result<()> {
         }
         Origin::Call | Origin::Request => NcclLink::connect(&bootstrap, config),
     })?;
+    *channel.peer_link.write() = match links.peer_link() {
+        Some(link) => Some(Ok(link)),
+        // Not all ranks take part in a send, so it cannot be the call that makes the link.
+        None if selector.sends_over_peer_link() => {
+            Some(PeerLink::share(&bootstrap, topology.local()?, selector.memory)?.map(Arc::new))
+        }
+        None => None,
+    };
     let abort = |unwanted: Option<Links>| unwanted.map_or(Ok(()), |it| it.each(|it| it.abort()));
     let warmed_up = {
         let _warming_up = channel.warming_up.lock();

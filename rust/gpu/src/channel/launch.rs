@@ -1,11 +1,10 @@
 //! Puts a call on a stream, between the events that order it and mark its end.
 
 use super::in_flight::{End, Pending, Receipts};
-use super::replays::Beacon;
 use super::state::{Channel, Connection};
 use super::work::{SubWork, Work};
 use crate::algo::{Batch, Launcher, PeerAccess};
-use crate::link::Links;
+use crate::link::{Beacon, Links};
 use crate::sys::{Event, Stream};
 use rsccl_core::{Error, Op, Rank, Result, Signature};
 use std::sync::Arc;
@@ -87,7 +86,7 @@ impl Channel {
         stream: Stream,
         &Request { ops, batch, scratch, capture, new_peers, .. }: &Request,
         call: &Signature,
-        Beacon { word: replay_word, number: replay_number }: Beacon,
+        beacon: Beacon,
     ) -> Result<()> {
         if !new_peers.is_empty() {
             let aside = self.warm_up_stream.get_or_init(|| self.member.device.stream(false));
@@ -99,12 +98,7 @@ impl Channel {
         }
         let peer_link = batch.uses_peer_memory().then(|| self.peer_link()).transpose()?;
         let regions = &self.group.regions;
-        launcher.peer = peer_link.as_deref().map(|link| PeerAccess {
-            link,
-            regions,
-            replay_word,
-            replay_number,
-        });
+        launcher.peer = peer_link.as_deref().map(|link| PeerAccess { link, regions, beacon });
         let launch = || batch.launch(&launcher, ops, scratch);
         match capture {
             None => self.peer_order.eager(stream, self.replays.any_graph_lives(), launch),

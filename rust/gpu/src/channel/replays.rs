@@ -8,6 +8,7 @@
 //! Each stream of each graph has its own word, because one call's end must not hide another's start.
 
 use crate::device::{Device, Pooled};
+use crate::link::Beacon;
 use crate::sys::Stream;
 use parking_lot::Mutex;
 use rsccl_core::{DeviceKind, Result, Signature, Symptom};
@@ -19,13 +20,6 @@ use std::time::{Duration, Instant};
 type Timed = (Signature, Duration);
 
 const SEEN: u32 = 1 << 31;
-
-/// Where a captured call shows that it is running, and what it writes there.
-#[derive(Clone, Copy, Default)]
-pub struct Beacon {
-    pub word: usize,
-    pub number: u32,
-}
 
 /// The calls that one capture has put on one stream.
 struct Branch {

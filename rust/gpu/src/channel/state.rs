@@ -79,7 +79,7 @@ impl Channel {
             key,
             was_requested: matches!(origin, Origin::Request),
             topology: OnceLock::new(),
-            selector: peer.map_or_else(OnceLock::new, |_| Selector::default().into()),
+            selector: OnceLock::new(),
             connection: Mutex::new(Connection::Connecting),
             warming_up: Mutex::default(),
             links: RwLock::default(),
@@ -112,6 +112,12 @@ impl Channel {
     /// Whether it has other links in NCCL's place. It stays so after they are freed.
     pub fn lacks_nccl(&self) -> bool {
         self.topology.get().is_some_and(|it| it.levels.iter().any(|it| it.1 != LinkKind::Nccl))
+    }
+
+    /// Whether a batch of sends and receives can run on it as one call, with no peer holding up another.
+    pub fn takes_batches(&self) -> bool {
+        self.has_nccl()
+            || self.links.read().as_ref().is_some_and(|links| links.peer_link().is_some())
     }
 
     pub fn bootstrap<'a>(

@@ -3,6 +3,7 @@
 
 use super::state::{Channel, Connection};
 use crate::device::poll_for;
+use crate::link::Link;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use rsccl_core::Result;
 use std::mem::ManuallyDrop;
@@ -76,7 +77,7 @@ fn end(channel: &Channel, ending: Ending) -> Result<()> {
     let _entered = channel.member.device.enter_in_background()?;
     if ending == Ending::Abort {
         if let Ok(peer_link) = channel.peer_link() {
-            peer_link.cancel();
+            peer_link.cancel()?;
         }
         channel.links.read().iter().try_for_each(|links| links.each(|link| link.cancel()))?;
     }

@@ -2,9 +2,10 @@
 
 use crate::sys::{Comm, Step, Stream};
 use rsccl_core::{Rank, Result, Signature, Symptom};
+use std::any::Any;
 
 /// One thread at a time may use a link, but for the methods that say otherwise.
-pub trait Link: Send + Sync {
+pub trait Link: Any + Send + Sync {
     /// Enqueues `steps`, which do not wait for each other. They are part of the collective `call`,
     /// which the peers have made too. Or else they are the caller's own sends and receives, and
     /// `call` is the first of them.

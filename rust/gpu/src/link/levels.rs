@@ -3,9 +3,11 @@
 use super::interface::Link;
 use super::mailbox::Mailboxes;
 use super::nccl::NcclLink;
-use crate::bootstrap::{Bootstrap, Level, LinkKind, Topology};
+use super::peer::PeerLink;
+use crate::bootstrap::{Bootstrap, Level, LinkKind, MemoryKind, Topology};
 use crate::sys::Comm;
 use rsccl_core::Result;
+use std::any::Any;
 use std::sync::Arc;
 
 /// Innermost first. One NCCL communicator serves all the levels that use NCCL.
@@ -26,6 +28,12 @@ impl Links {
                     None => Arc::new(connect_nccl()?),
                 },
                 LinkKind::Mailboxes => Arc::new(Mailboxes::share(bootstrap)?),
+                LinkKind::Peer => {
+                    Arc::new(PeerLink::share(bootstrap, topology.local()?, MemoryKind::Gpu)??)
+                }
+                LinkKind::Host => {
+                    Arc::new(PeerLink::share(bootstrap, topology.local()?, MemoryKind::Pinned)??)
+                }
             };
             links.push((level, link));
         }
@@ -42,6 +50,11 @@ impl Links {
     #[inline]
     pub fn nccl_comm(&self) -> Option<Comm> {
         self.outermost().nccl_comm()
+    }
+
+    /// The link that reaches every rank, if rsccl's own kernels meet through it.
+    pub fn peer_link(&self) -> Option<Arc<PeerLink>> {
+        (self.0[self.0.len() - 1].1.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
     }
 
     /// Each link once, however many levels it serves.

@@ -5,7 +5,14 @@ mod levels;
 pub mod mailbox;
 mod nccl;
 pub mod peer;
+pub mod program;
+pub mod queues;
+mod schedules;
+mod watch;
 
+pub use interface::Link;
 pub use levels::Links;
 pub use nccl::NcclLink;
 pub use peer::PeerLink;
+pub use program::{Program, Writer};
+pub use watch::{Beacon, THREADS, Watch};

@@ -1,23 +1,14 @@
-//! A rank's mappings of all parts of a region, and how the parts' descriptors travel.
+//! A rank's mappings of all parts of a region.
 
+use super::courier::Courier;
 use crate::bootstrap::{Holding, Member, MemoryKind};
 use crate::sys::whole_pages;
 use parking_lot::Mutex;
-use rsccl_core::{Error, MOST_PEERS, Rank, Result};
-use rsccl_net::DescriptorSocket;
-use serde::{Deserialize, Serialize};
+use rsccl_core::{MOST_PEERS, Rank, Result};
 use std::os::fd::{AsFd, OwnedFd};
 
 /// Each rank's address of the same thing, as this rank sees it.
 pub type Addresses = [usize; MOST_PEERS];
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Offer {
-    pub bytes: usize,
-    pub socket: u64,
-    /// Sent with the rank's descriptor, since any process can write to a socket.
-    pub token: [u8; 32],
-}
 
 /// The address ranges of a region's parts. Dropping it waits for the device.
 pub struct Ranges {
@@ -31,12 +22,7 @@ pub struct Ranges {
 /// What the ranks of a region need to hand each other its parts, at first and after each release.
 pub struct Mappings {
     pub ranges: Mutex<Ranges>,
-    pub socket: DescriptorSocket,
-    pub offers: Vec<Offer>,
-}
-
-pub fn passing_failed(error: std::io::Error) -> Error {
-    Error::system("passing a descriptor", error)
+    pub courier: Courier,
 }
 
 impl Ranges {
@@ -83,14 +69,6 @@ impl Drop for Ranges {
 }
 
 impl Mappings {
-    pub fn send(&self, descriptor: OwnedFd) -> Result<()> {
-        let Member { rank, size, .. } = self.ranges.lock().member;
-        let token = &self.offers[rank].token;
-        let send =
-            |peer: Rank| self.socket.send(self.offers[peer].socket, token, descriptor.as_fd());
-        (0..size).filter(|peer| *peer != rank).try_for_each(send).map_err(passing_failed)
-    }
-
     fn member(&self) -> Member {
         self.ranges.lock().member
     }
@@ -98,7 +76,7 @@ impl Mappings {
 
 impl Holding for Mappings {
     fn size(&self) -> (MemoryKind, usize) {
-        (MemoryKind::Gpu, whole_pages(self.offers[0].bytes))
+        (MemoryKind::Gpu, whole_pages(self.ranges.lock().bytes))
     }
 
     fn release(&self) -> Result<()> {
@@ -109,21 +87,12 @@ impl Holding for Mappings {
     fn restore(&self) -> Result<()> {
         let _entered = self.member().device.enter()?;
         let descriptor = self.ranges.lock().allocate()?;
-        self.send(descriptor)
+        self.courier.send(descriptor)
     }
 
     fn map_peers(&self) -> Result<()> {
         let _entered = self.member().device.enter()?;
-        let (mut ranges, size) = (self.ranges.lock(), self.offers.len());
-        while ranges.is_mapped[..size].contains(&false) {
-            let lost = || passing_failed(std::io::ErrorKind::UnexpectedEof.into());
-            let received = self.socket.receive().map_err(passing_failed)?;
-            let (token, descriptor) = received.ok_or_else(lost)?;
-            let sender = self.offers.iter().position(|offer| offer.token == token);
-            if let Some(peer) = sender.filter(|peer| !ranges.is_mapped[*peer]) {
-                ranges.import(peer, descriptor.map_err(passing_failed)?)?;
-            }
-        }
-        Ok(())
+        let mut ranges = self.ranges.lock();
+        self.courier.receive(|peer, descriptor| ranges.import(peer, descriptor))
     }
 }

@@ -1,7 +1,8 @@
 //! GPU memory that the ranks of one host map from each other, and pinned host memory.
 
+mod courier;
+mod host;
 mod mappings;
-#[cfg_attr(not(test), allow(dead_code))]
 mod pinned;
 mod regions;
 mod symmetric;

@@ -15,6 +15,8 @@ pub struct Pinned {
     addr: usize,
     bytes: usize,
     is_shared: bool,
+    /// Another rank counts it.
+    is_peers: bool,
     is_pinned: AtomicBool,
 }
 
@@ -22,6 +24,20 @@ impl Pinned {
     /// Maps the first `bytes` of `file`, a memfd that other ranks may map too, or else zeroed memory
     /// of this process alone.
     pub fn map(bootstrap: &Bootstrap, file: Option<BorrowedFd>, bytes: usize) -> Result<Arc<Self>> {
+        Self::new(bootstrap, file, bytes, false)
+    }
+
+    /// The same for a file that another rank has made.
+    pub fn map_peers(bootstrap: &Bootstrap, file: BorrowedFd, bytes: usize) -> Result<Arc<Self>> {
+        Self::new(bootstrap, Some(file), bytes, true)
+    }
+
+    fn new(
+        bootstrap: &Bootstrap,
+        file: Option<BorrowedFd>,
+        bytes: usize,
+        is_peers: bool,
+    ) -> Result<Arc<Self>> {
         let (flags, descriptor) = match file {
             Some(file) => (libc::MAP_SHARED, file.as_raw_fd()),
             None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1),
@@ -33,8 +49,14 @@ impl Pinned {
             return Err(Error::system("mapping host memory", io::Error::last_os_error()));
         }
         let (device, is_shared) = (bootstrap.member.device, file.is_some());
-        let pinned =
-            Self { device, addr: addr as usize, bytes, is_shared, is_pinned: false.into() };
+        let pinned = Self {
+            device,
+            addr: addr as usize,
+            bytes,
+            is_shared,
+            is_peers,
+            is_pinned: false.into(),
+        };
         // After a fork, a write would move this process to a copy of the page that the GPU has.
         pinned.advise(libc::MADV_DONTFORK)?;
         pinned.restore()?;
@@ -63,7 +85,7 @@ impl Pinned {
 
 impl Holding for Pinned {
     fn size(&self) -> (MemoryKind, usize) {
-        (MemoryKind::Pinned, self.bytes)
+        (MemoryKind::Pinned, if self.is_peers { 0 } else { self.bytes })
     }
 
     fn release(&self) -> Result<()> {

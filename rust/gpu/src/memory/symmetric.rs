@@ -3,10 +3,11 @@
 //! It comes from the driver's virtual-memory calls, and lives until the last rank has unmapped it. So
 //! ranks may let go of it in any order.
 
-use super::mappings::{Addresses, Mappings, Offer, Ranges, passing_failed};
-use crate::bootstrap::{Bootstrap, Holding};
-use rsccl_core::{Error, Rank, Result};
-use rsccl_net::{DescriptorSocket, random};
+use super::courier::{Courier, all_mapped};
+use super::host;
+use super::mappings::{Addresses, Mappings, Ranges};
+use crate::bootstrap::{Bootstrap, Holding, MemoryKind};
+use rsccl_core::{Rank, Result};
 use std::sync::Arc;
 
 /// GPU memory of which each rank has a part and sees all. It is zeroed at first. Dropping it waits
@@ -32,6 +33,21 @@ impl Region {
         }))
     }
 
+    /// The same on the GPUs, or pinned on the host.
+    pub(crate) fn share_in(
+        bootstrap: &Bootstrap,
+        kind: MemoryKind,
+        bytes: usize,
+    ) -> Result<Result<Self>> {
+        if kind == MemoryKind::Gpu {
+            return Self::share(bootstrap, bytes);
+        }
+        Ok(host::map_all(bootstrap, bytes)?.map(|parts| {
+            let addresses = std::array::from_fn(|rank| parts.get(rank).map_or(0, |it| it.addr()));
+            Self { rank: bootstrap.member.rank, bytes, addresses, _memory: Arc::new(parts) }
+        }))
+    }
+
     /// The same for the caller's tensors, which keep their memory and their values.
     pub(crate) fn share_for_tensors(bootstrap: &Bootstrap, bytes: usize) -> Result<Result<Self>> {
         Ok(map_all(bootstrap, bytes)?.map(|mappings| {
@@ -48,37 +64,10 @@ impl Region {
 
 fn map_all(bootstrap: &Bootstrap, bytes: usize) -> Result<Result<Mappings>> {
     let mut ranges = Ranges::new(bootstrap.member, bytes);
-    let socket = DescriptorSocket::bind().map_err(passing_failed);
-    let own = socket.and_then(|socket| Ok((socket, ranges.allocate()?)));
-    let offer = own.as_ref().map(|(socket, _)| Offer { bytes, socket: socket.id, token: random() });
-    let offers = first_failure(bootstrap.gather("offer", &offer.map_err(Error::clone))?);
-    let (offers, (socket, descriptor)) = match offers.and_then(equal_sizes) {
-        Ok(offers) => (offers, own?),
-        Err(error) => return Ok(Err(error)),
+    let courier = match Courier::start(bootstrap, bytes, ranges.allocate())? {
+        Ok(courier) => courier,
+        Err(refusal) => return Ok(Err(refusal)),
     };
-    let mappings = Mappings { ranges: ranges.into(), socket, offers };
-    if let Err(error) = first_failure(bootstrap.gather("sent", &mappings.send(descriptor))?) {
-        return Ok(Err(error));
-    }
-    Ok(first_failure(bootstrap.gather("mapped", &mappings.map_peers())?).map(|_| mappings))
-}
-
-fn equal_sizes(offers: Vec<Offer>) -> Result<Vec<Offer>> {
-    let first = offers[0].bytes;
-    match offers.iter().position(|offer| offer.bytes != first) {
-        None => Ok(offers),
-        Some(other) => Err(Error::invalid(format_args!(
-            "rank 0 allocates {first} bytes, but rank {other} allocates {}",
-            offers[other].bytes
-        ))),
-    }
-}
-
-fn first_failure<T>(outcomes: Vec<Result<T>>) -> Result<Vec<T>> {
-    let explain = |rank, error| {
-        Error::unsupported(format_args!(
-            "rank {rank} cannot share GPU memory with its peers: {error}"
-        ))
-    };
-    outcomes.into_iter().enumerate().map(|(rank, o)| o.map_err(|e| explain(rank, e))).collect()
+    let mappings = Mappings { ranges: ranges.into(), courier };
+    Ok(all_mapped(bootstrap, mappings.map_peers())?.map(|()| mappings))
 }

@@ -37,12 +37,25 @@ pub struct Grid {
     pub threads: usize,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct GpuInfo {
     pub name: String,
     pub uuid: u128,
     pub multiprocessors: usize,
     pub under_mps: bool,
+    pub place: GpuPlace,
+}
+
+/// Where a GPU is in its machine, as far as that can be seen.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct GpuPlace {
+    /// As CUDA numbers it, such as 12080.
+    pub driver: i32,
+    pub numa_node: Option<u8>,
+    /// The devices on the way to it, from the host's bridge.
+    pub pci_path: Vec<String>,
+    /// The UUIDs of the GPUs in sight to which it has NVLink.
+    pub nvlink_peers: Vec<u128>,
 }
 
 /// One GPU. Every method but the first two needs [`Cuda::enter`] on the calling thread.

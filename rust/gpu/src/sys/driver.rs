@@ -2,7 +2,7 @@
 //! it would try `libcuda.so` first.
 
 use super::cuda::{
-    Cuda, Event, Function, GpuInfo, GraphRecord, Grid, LoadedModule, Stream, whole_pages,
+    Cuda, Event, Function, GpuInfo, GpuPlace, GraphRecord, Grid, LoadedModule, Stream, whole_pages,
 };
 use super::loading::{Binding, driver_function};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
@@ -155,10 +155,9 @@ impl Cuda for Driver {
     fn info(&self) -> Result<GpuInfo> {
         /// Newer than the bindings. Older drivers refuse it, and then MPS goes unnoticed.
         const MPS_ENABLED: u32 = 133;
-        let (mut name, mut uuid) = ([0u8; 256], sys::CUuuid { bytes: [0; 16] });
+        let mut name = [0u8; 256];
         let (mut multiprocessors, mut under_mps) = (0, 0);
         call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.device))?;
-        call!(cuDeviceGetUuid_v2(&mut uuid, self.device))?;
         let attribute = Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
         call!(cuDeviceGetAttribute(&mut multiprocessors, attribute, self.device))?;
         type GetAttribute = unsafe extern "C" fn(*mut i32, u32, i32) -> i32;
@@ -169,9 +168,10 @@ impl Cuda for Driver {
         }
         Ok(GpuInfo {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
-            uuid: u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8)),
+            uuid: uuid(self.device)?,
             multiprocessors: multiprocessors as usize,
             under_mps: under_mps != 0,
+            place: self.place()?,
         })
     }
 
@@ -300,7 +300,7 @@ impl Cuda for Driver {
         if bytes == 0 || from == to {
             return Ok(());
         }
-        call!(cuMemcpyDtoDAsync_v2(to as _, from as _, bytes, stream.0 as _))
+        call!(cuMemcpyAsync(to as _, from as _, bytes, stream.0 as _))
     }
 
     fn load_module(&self, image: &[u8]) -> Result<LoadedModule> {
@@ -421,7 +421,42 @@ impl Drop for Allocation {
     }
 }
 
+fn uuid(device: i32) -> Result<u128> {
+    let mut uuid = sys::CUuuid { bytes: [0; 16] };
+    call!(cuDeviceGetUuid_v2(&mut uuid, device))?;
+    Ok(u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8)))
+}
+
 impl Driver {
+    fn place(&self) -> Result<GpuPlace> {
+        let (mut driver, mut bus) = (0, [0u8; 32]);
+        call!(cuDriverGetVersion(&mut driver))?;
+        call!(cuDeviceGetPCIBusId(bus.as_mut_ptr().cast(), 31, self.device))?;
+        let bus = CStr::from_bytes_until_nul(&bus).unwrap_or_default().to_string_lossy();
+        let folder = std::fs::canonicalize(format!("/sys/bus/pci/devices/{}", bus.to_lowercase()));
+        let folder = folder.unwrap_or_default();
+        let steps = folder.iter().map(|step| step.to_string_lossy().into_owned());
+        // PCIe has no atomics between GPUs.
+        let has_nvlink = |&other: &i32| {
+            let atomics =
+                sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
+            let mut value = 0;
+            other != self.device
+                && call!(cuDeviceGetP2PAttribute(&mut value, atomics, self.device, other)).is_ok()
+                && value != 0
+        };
+        let node = std::fs::read_to_string(folder.join("numa_node")).ok();
+        Ok(GpuPlace {
+            driver,
+            numa_node: node.and_then(|text| text.trim().parse().ok()),
+            pci_path: steps.skip_while(|step| !step.starts_with("pci")).collect(),
+            nvlink_peers: (0..self.gpus_in_sight() as i32)
+                .filter(has_nvlink)
+                .map(uuid)
+                .collect::<Result<_>>()?,
+        })
+    }
+
     fn location(&self) -> sys::CUmemLocation {
         sys::CUmemLocation {
             type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,

@@ -8,6 +8,8 @@ mod nccl;
 mod nccl_config;
 mod nvrtc;
 
+#[cfg(test)]
+pub use cuda::GpuPlace;
 pub use cuda::{
     Cuda, Event, Function, GpuInfo, GraphRecord, Grid, LoadedModule, Stream, whole_pages,
 };

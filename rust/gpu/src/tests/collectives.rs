@@ -2,7 +2,7 @@
 //! with faults planted.
 
 use super::fixture::*;
-use crate::{Config, Mode, algorithm_names};
+use crate::{Config, Mode, algorithm_names, objection};
 use rsccl_core::*;
 
 pub type Verdict = std::result::Result<(), String>;
@@ -123,7 +123,8 @@ pub fn sum_in_peer_memory(job: &Job, algorithm: &str) -> Verdict {
 #[test]
 fn every_algorithm_in_the_registry_sums_ordinary_and_peer_memory() {
     let job = Job::new(Layout::Gpus, 3);
-    for (word, name) in algorithm_names() {
+    let sums = |name| objection(name, &Op::new(Kind::AllReduce, DType::F32), 3).is_none();
+    for (word, name) in algorithm_names().into_iter().filter(|(_, name)| sums(*name)) {
         let buffers = job.each(|me| {
             let buffer = me.tensor(&part(me.rank, 0));
             me.run(sum_by(name.as_str(), buffer));

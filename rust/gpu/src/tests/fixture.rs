@@ -21,7 +21,7 @@ pub enum Layout {
     Gpus,
     /// One GPU in time slices: mailboxes.
     SharedGpu,
-    /// One GPU under MPS: mailboxes, and peer memory for all-reduces.
+    /// One GPU under MPS: peer memory.
     Mps,
     /// Two ranks a host, who share its GPU. Only pairs can connect.
     SharedGpus,

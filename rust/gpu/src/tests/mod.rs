@@ -4,6 +4,7 @@ mod collectives;
 mod endings;
 mod fixture;
 mod graphs;
+mod peer_link;
 mod planted;
 mod stand_in;
 mod streams;

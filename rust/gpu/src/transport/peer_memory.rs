@@ -5,7 +5,7 @@
 
 use super::routing::Transport;
 use super::submission::Submission;
-use crate::bootstrap::{Bootstrap, LocalTopology};
+use crate::bootstrap::{Bootstrap, LocalTopology, MemoryKind};
 use crate::channel::Channel;
 use crate::link::PeerLink;
 use crate::memory::Region;
@@ -29,6 +29,7 @@ impl Transport {
     pub(super) fn connect_peer_link(
         &self,
         channel: &Channel,
+        memory: MemoryKind,
         op: &Op,
         call: &Submission,
     ) -> Result<Result<()>> {
@@ -38,7 +39,7 @@ impl Transport {
         let link = match local_topology(channel) {
             Ok(local) => {
                 self.meet(channel, "arena", op, call.timeout, call.interrupt, |bootstrap| {
-                    PeerLink::share(bootstrap, local)
+                    PeerLink::share(bootstrap, local, memory)
                 })?
             }
             Err(apart) => Err(apart),

@@ -80,7 +80,7 @@ impl RollCall {
                 self.channels.wait_until(op, call.timeout, call.interrupt, is_open)?;
             }
         }
-        Ok(open().is_some_and(|channel| channel.has_nccl()))
+        Ok(open().is_some_and(|channel| channel.takes_batches()))
     }
 
     /// Takes this rank's promise back, or keeps it if others count on it already.
@@ -134,7 +134,11 @@ impl Protocol for RollCall {
             Notice::Absent => tally.verdict = Some(false),
             Notice::Present(PeerInfo { gpu, nccl_host, nccl_allows_sharing, .. }) => {
                 tally.present += 1;
-                if !nccl_allows_sharing && !tally.taken.insert((gpu.uuid, nccl_host.clone())) {
+                // Under MPS, ranks that NCCL refuses get the peer link.
+                if !nccl_allows_sharing
+                    && !gpu.under_mps
+                    && !tally.taken.insert((gpu.uuid, nccl_host.clone()))
+                {
                     tally.verdict = Some(false);
                 } else if tally.present == self.group().hosts.len() {
                     tally.verdict = Some(true);

@@ -25,7 +25,7 @@ impl Transport {
                 Err(refusal) => return Ok(Err(refusal)),
             };
             if algorithm.uses_peer_memory()
-                && let Err(reason) = self.connect_peer_link(channel, op, call)?
+                && let Err(reason) = self.connect_peer_link(channel, selector.memory, op, call)?
             {
                 if op.algorithm != AlgorithmName::AUTO && !op.is_default_algorithm {
                     return Ok(Err(op.refusal(op.algorithm, reason)));

@@ -1,8 +1,8 @@
 //! One process's driver.
 
-use super::kernels;
 use super::memory::View;
 use super::world::{Command, Planted, StandIn};
+use super::{emulator, kernels};
 use crate::device::poll_for;
 use crate::sys::{
     Compiler, Cuda, Event, Function, GpuInfo, GraphRecord, Grid, LoadedModule, Stream,
@@ -20,8 +20,9 @@ pub struct Process {
     pub gpu: &'static StandIn,
     pub rank: Rank,
     info: GpuInfo,
-    /// The entry of each function that was loaded.
-    functions: Mutex<Vec<&'static str>>,
+    /// The entry of each function that was loaded, and the source of its module.
+    functions: Mutex<Vec<(&'static str, usize)>>,
+    modules: Mutex<Vec<String>>,
     /// What it last allocated for its peers to map.
     shared: Mutex<Option<usize>>,
 }
@@ -29,9 +30,15 @@ pub struct Process {
 impl Process {
     /// Processes with the same `uuid` share a GPU.
     pub fn new(gpu: &'static StandIn, rank: Rank, uuid: u128, under_mps: bool) -> &'static Self {
-        let info = GpuInfo { name: "stand-in".into(), uuid, multiprocessors: 16, under_mps };
-        let (functions, shared) = Default::default();
-        Box::leak(Box::new(Self { gpu, rank, info, functions, shared }))
+        let info = GpuInfo {
+            name: "stand-in".into(),
+            uuid,
+            multiprocessors: 16,
+            under_mps,
+            ..GpuInfo::default()
+        };
+        let (functions, modules, shared) = Default::default();
+        Box::leak(Box::new(Self { gpu, rank, info, functions, modules, shared }))
     }
 
     fn enqueue(&self, stream: Stream, command: Command) -> Result<()> {
@@ -153,21 +160,39 @@ impl Cuda for Process {
         self.enqueue(stream, Command::End("copy"))
     }
 
-    fn load_module(&self, _: &[u8]) -> Result<LoadedModule> {
-        Ok(LoadedModule(0))
+    fn load_module(&self, image: &[u8]) -> Result<LoadedModule> {
+        let mut modules = self.modules.lock();
+        modules.push(String::from_utf8(image.into()).unwrap());
+        Ok(LoadedModule(modules.len() - 1))
     }
 
-    fn function(&self, _: LoadedModule, entry: &CStr) -> Result<Function> {
+    fn function(&self, module: LoadedModule, entry: &CStr) -> Result<Function> {
         let mut functions = self.functions.lock();
-        functions.push(entry.to_str().unwrap().to_owned().leak());
+        functions.push((entry.to_str().unwrap().to_owned().leak(), module.0));
         Ok(Function(functions.len() - 1))
     }
 
-    fn run(&self, stream: Stream, function: Function, _: Grid, argument: *const ()) -> Result<()> {
-        let (entry, hears_abort) =
+    fn run(
+        &self,
+        stream: Stream,
+        function: Function,
+        grid: Grid,
+        argument: *const (),
+    ) -> Result<()> {
+        let ((entry, module), hears_abort) =
             (self.functions.lock()[function.0], !self.has(Planted::LostAbort));
         // SAFETY: whoever launches a kernel passes the struct that its entry takes.
-        let mut commands = unsafe { kernels::model(entry, argument, hears_abort) };
+        let mut commands = unsafe {
+            match emulator::ENTRIES.contains(&entry) {
+                true => vec![emulator::launch(
+                    emulator::compile(&self.modules.lock()[module]),
+                    entry,
+                    grid,
+                    argument,
+                )],
+                false => kernels::model(entry, argument, hears_abort),
+            }
+        };
         commands.push(Command::End(entry));
         self.gpu.paused().push_call(self.rank, stream, commands);
         if self.rank == 0 && self.has(Planted::EarlyFree) {

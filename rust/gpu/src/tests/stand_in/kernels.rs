@@ -4,6 +4,7 @@ use super::memory::{View, bytes_of, floats};
 use super::world::Command;
 use crate::algo::peer_sum::Job;
 use crate::algo::rank_order::Reduction;
+use crate::link::Watch;
 use crate::link::mailbox::Round;
 use crate::link::peer::{ROW_BYTES, STAGING_ROWS};
 use rsccl_core::ReduceOp;
@@ -196,7 +197,7 @@ impl Block {
     }
 
     fn barrier(self) -> Vec<Command> {
-        let Job { arenas, abort, stalled, call, rank, .. } = self.job;
+        let Job { arenas, watch: Watch { abort, stalled, call, .. }, rank, .. } = self.job;
         let mut steps = self.work(move |view| {
             view.add_to_word(self.own() + EPOCH, 1);
             let epoch = view.word(self.own() + EPOCH);

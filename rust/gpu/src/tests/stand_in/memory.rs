@@ -74,7 +74,9 @@ impl Memory {
     }
 
     fn host_word(&self, addr: usize) -> Option<&AtomicU32> {
-        self.host_pages.iter().copied().flatten().find(|word| word.as_ptr().addr() == addr & !3)
+        self.host_pages
+            .iter()
+            .find_map(|page| page.get(addr.wrapping_sub(page.as_ptr().addr()) / 4))
     }
 
     fn range(&mut self, process: Rank, addr: usize, bytes: usize) -> Option<&mut [u8]> {

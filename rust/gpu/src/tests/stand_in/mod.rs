@@ -1,10 +1,11 @@
 //! A stand-in for the driver, NCCL and the kernels. Streams are queues that run in a seeded random
 //! order, and only when someone looks. Memory holds real values, and every access is checked.
 //!
-//! The kernels are models for float32 that follow the real ones' use of memory. They test what the
-//! host passes and in which order, not the CUDA sources.
+//! The peer link's queues run their real kernels, compiled for the host. The other kernels are models
+//! that follow the real ones' use of memory. All take only float32.
 
 mod driver;
+mod emulator;
 mod kernels;
 mod memory;
 mod nccl;

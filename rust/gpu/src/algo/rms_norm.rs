@@ -1,0 +1,121 @@
+//! The norm behind an all-reduce: in the same kernel over peer memory, and else as a step of its own.
+
+use super::algorithm::Algorithm;
+use super::launcher::Launcher;
+use super::peer_sum::{self, HEADERS, Job};
+use crate::device::{Kernel, Module, Source, is_float};
+use crate::link::peer::{ROW_BYTES, STAGING_ROWS};
+use crate::sys::Grid;
+use rsccl_core::{Kind, Op, ReduceOp, Result, RmsNorm};
+
+const NORM: &str = include_str!("../../kernels/rms_norm.cuh");
+
+static FUSED: Source = Source {
+    name: "sum_rms_norm",
+    files: &[HEADERS, NORM, include_str!("../../kernels/sum_rms_norm.cu")],
+    takes: is_float,
+};
+
+pub static ALONE: Source = Source {
+    name: "add_rms_norm",
+    files: &[
+        include_str!("../../kernels/words.cuh"),
+        NORM,
+        include_str!("../../kernels/add_rms_norm.cu"),
+    ],
+    takes: is_float,
+};
+
+/// Rows are padded to a multiple of this.
+const GROUP_BYTES: usize = 32 * 16;
+/// What a block holds in its registers, and the same where it comes as packets.
+const WIDEST_ROW_BYTES: usize = 4 * ROW_BYTES;
+const PACKED_TILE_BYTES: usize = 2 * ROW_BYTES;
+/// Beyond this, the larger pipeline of a plain all-reduce gains more than fusing does.
+const LARGEST_BYTES: usize = 8 << 20;
+
+/// As in `kernels/rms_norm.cuh`.
+#[repr(C)]
+struct Norm {
+    residual: usize,
+    weight: usize,
+    width: usize,
+    epsilon: f32,
+}
+
+impl From<RmsNorm> for Norm {
+    fn from(RmsNorm { residual, weight, width, epsilon }: RmsNorm) -> Self {
+        Self { residual, weight, width, epsilon }
+    }
+}
+
+#[repr(C)]
+struct Fused(Job, Norm);
+
+#[repr(C)]
+struct Rows(Norm, usize);
+
+pub struct SumRmsNorm;
+
+impl Algorithm for SumRmsNorm {
+    fn source(&self) -> Option<&'static Source> {
+        Some(&FUSED)
+    }
+
+    fn objection(&self, op: &Op, size: usize) -> Option<&'static str> {
+        let fits = |norm: RmsNorm| norm.width * op.dtype.size() <= WIDEST_ROW_BYTES;
+        let is_small = op.input.whole().bytes(op.dtype) <= LARGEST_BYTES;
+        let serves =
+            op.epilogue.is_some_and(fits) && is_small && op.reduce == ReduceOp::Sum && size > 1;
+        op.objection_to_float_sum(&[Kind::AllReduce])
+            .or((!serves).then_some("it is for small norms"))
+    }
+
+    fn uses_peer_memory(&self) -> bool {
+        true
+    }
+
+    fn needs_gpu_memory(&self) -> bool {
+        true
+    }
+
+    fn is_deterministic(&self) -> bool {
+        true
+    }
+
+    fn runs_epilogue(&self) -> bool {
+        true
+    }
+
+    fn launch(&self, launcher: &Launcher, op: &Op, _: Option<usize>) -> Result<()> {
+        let norm = op.epilogue.expect("it objects to other calls");
+        let (ranks, lanes) = (launcher.member.size, launcher.peer().link.lanes);
+        let Some(rows) = op.input.count().checked_div(norm.width).filter(|rows| *rows > 0) else {
+            return Ok(());
+        };
+        let row_bytes = (norm.width * op.dtype.size()).next_multiple_of(GROUP_BYTES);
+        let for_each_lane = rows.div_ceil(lanes);
+        let packed_rows = PACKED_TILE_BYTES / row_bytes;
+        let (entry, depth) = if for_each_lane <= packed_rows {
+            (c"sum_rms_norm_packets", for_each_lane.min(packed_rows))
+        } else {
+            // Each rank's share of a tile is whole vectors.
+            let deepest = STAGING_ROWS * ROW_BYTES / (16 * ranks) * (16 * ranks) / row_bytes;
+            (c"sum_rms_norm", for_each_lane.div_ceil(for_each_lane.div_ceil(deepest)))
+        };
+        let job = Job { count: rows, ..Job::new(launcher, op, depth) };
+        let module = Module { source: &FUSED, dtype: op.dtype, ranks };
+        peer_sum::run(launcher, module, entry, rows.div_ceil(depth), &job, &Fused(job, norm.into()))
+    }
+}
+
+/// Applies `norm` to the all-reduce's output.
+pub fn launch_alone(launcher: &Launcher, op: &Op, norm: RmsNorm) -> Result<()> {
+    let output = op.output.whole();
+    let Some(blocks) = output.count.checked_div(norm.width).filter(|rows| *rows > 0) else {
+        return Ok(());
+    };
+    let module = Module { source: &ALONE, dtype: op.dtype, ranks: 0 };
+    let kernel = Kernel { module, entry: c"add_rms_norm", grid: Grid { blocks, threads: 1024 } };
+    launcher.run_kernel(kernel, &Rows(norm.into(), output.addr))
+}

@@ -1,0 +1,224 @@
+//! The transfers of one launch, as `kernels/ports.cuh` reads them.
+
+use crate::device::is_float;
+use rsccl_core::{Buffer, DType, MOST_PEERS, Op, Rank, ReduceOp, Signature, stamp_with};
+use smallvec::SmallVec;
+
+/// The first port of each kind. There is one for every rank.
+pub const PUT: usize = 0;
+pub const PUBLISH: usize = MOST_PEERS;
+pub const TAKE: usize = 2 * MOST_PEERS;
+pub const COLLECT: usize = 3 * MOST_PEERS;
+pub const PORTS: usize = 4 * MOST_PEERS;
+const NONE: u8 = u8::MAX;
+
+/// What a slot for packets holds.
+pub const PACKED_CHUNK_BYTES: usize = 4 << 10;
+/// Chunks are multiples of what a warp moves at once.
+const PACKED_PIECE_BYTES: usize = 256;
+const PIECE_BYTES: usize = 4 << 10;
+
+const REDUCES: u8 = 1;
+const IS_PACKED: u8 = 2;
+
+/// As `Transfer` in `kernels/ports.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Transfer {
+    input: usize,
+    output: usize,
+    pub bytes: usize,
+    pub ports: u32,
+    stamp: u32,
+    chunk_bytes: u32,
+    source: u8,
+    target: u8,
+    reduce: ReduceOp,
+    flags: u8,
+}
+
+impl Transfer {
+    pub fn is_packed(&self) -> bool {
+        self.flags & IS_PACKED != 0
+    }
+
+    pub fn reduces(&self) -> bool {
+        self.flags & REDUCES != 0
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.bytes.div_ceil(self.chunk_bytes as usize).max(1)
+    }
+}
+
+/// How a link cuts transfers into chunks. It is equal on all ranks.
+#[derive(Clone, Copy)]
+pub struct Geometry {
+    pub lanes: usize,
+    pub slot_bytes: usize,
+    /// The most that a rank moves as packets in one operation. They need no fence, but are twice as
+    /// large.
+    pub packed_bytes: usize,
+}
+
+/// Where a transfer's bytes come from.
+#[derive(Clone, Copy)]
+pub enum From {
+    Input(Buffer),
+    /// What the rank has put.
+    Taken(Rank),
+    /// What it has published.
+    Collected(Rank),
+    /// The reduction of this input with what all peers have put.
+    AllTaken(Buffer),
+    /// The same with what they have published. This rank publishes with [`To::AllFirst`].
+    AllCollected(Buffer),
+}
+
+/// Where they go, beside an output.
+#[derive(Clone, Copy, PartialEq)]
+pub enum To {
+    Nobody,
+    Peer(Rank),
+    All,
+    /// All, before [`From::AllCollected`] may overwrite them.
+    AllFirst,
+}
+
+/// One operation's transfers.
+pub struct Part {
+    /// Its transfers end here.
+    pub end: usize,
+    pub reduced: Option<DType>,
+    pub is_point_to_point: bool,
+}
+
+/// The transfers of a batch. Those that share no port do not wait for each other.
+#[derive(Default)]
+pub struct Program {
+    pub transfers: SmallVec<[Transfer; 16]>,
+    pub parts: SmallVec<[Part; 2]>,
+    /// This rank's sends to itself, and receives from itself, that have yet to meet.
+    pub unmet: Vec<Op>,
+}
+
+/// Whether the kernel has the operation's reduction.
+pub fn reduces(op: &Op) -> bool {
+    op.reduce != ReduceOp::PreMulSum && has_dtype(op.dtype)
+}
+
+pub fn has_dtype(dtype: DType) -> bool {
+    is_float(dtype) || matches!(dtype, DType::F64 | DType::I32 | DType::I64)
+}
+
+/// Adds one operation to a program.
+pub struct Writer<'a> {
+    pub program: &'a mut Program,
+    pub geometry: Geometry,
+    pub rank: Rank,
+    pub size: usize,
+    pub op: &'a Op,
+    /// The operation's root or other end, among the link's ranks.
+    pub peer: Option<Rank>,
+    /// The call that the operation is, or is a step of.
+    pub call: &'a Signature,
+}
+
+impl Writer<'_> {
+    pub fn peers(&self) -> impl Iterator<Item = Rank> + Clone + use<> {
+        let rank = self.rank;
+        (0..self.size).filter(move |peer| *peer != rank)
+    }
+
+    /// Copies within this rank.
+    pub fn copy(&mut self, input: Buffer, output: Buffer, fan: Fan) {
+        if input != output && input.count > 0 {
+            self.add(From::Input(input), To::Nobody, Some(output), input.count, fan);
+        }
+    }
+
+    pub fn put(&mut self, input: Buffer, peer: Rank, fan: Fan) {
+        self.add(From::Input(input), To::Peer(peer), None, input.count, fan);
+    }
+
+    pub fn receive(&mut self, from: From, output: Buffer, fan: Fan) {
+        self.add(from, To::Nobody, Some(output), output.count, fan);
+    }
+
+    /// Both ends must give the same `count` and `fan`.
+    pub fn add(&mut self, from: From, to: To, output: Option<Buffer>, count: usize, fan: Fan) {
+        let all = |kind: usize| self.peers().fold(0, |ports, peer| ports | 1 << (kind + peer));
+        let own = |kind: usize| 1 << (kind + self.rank);
+        let (input, source, incoming) = match from {
+            From::Input(input) => (input.addr, usize::from(NONE), 0),
+            From::Taken(peer) => (0, TAKE + peer, 1 << (TAKE + peer)),
+            From::Collected(peer) => (0, COLLECT + peer, 1 << (COLLECT + peer)),
+            From::AllTaken(input) => (input.addr, TAKE, all(TAKE)),
+            From::AllCollected(input) => (input.addr, COLLECT, all(COLLECT) | own(COLLECT)),
+        };
+        let any_peer = usize::from(self.rank == 0);
+        let (target, outgoing) = match to {
+            To::Nobody => (usize::from(NONE), if incoming == 0 { own(PUT) } else { 0 }),
+            To::Peer(peer) => (PUT + peer, 1 << (PUT + peer)),
+            To::All => (PUBLISH + any_peer, all(PUBLISH)),
+            To::AllFirst => (PUBLISH + any_peer, all(PUBLISH) | own(PUBLISH)),
+        };
+        let bytes = count * self.op.dtype.size();
+        let (chunk_bytes, is_packed) = self.geometry.cut(bytes, fan);
+        let reduces = matches!(from, From::AllTaken(_) | From::AllCollected(_));
+        let is_in_place = |output: &Buffer| output.addr == input && !reduces;
+        // A batch's sends and receives all have its first one's signature.
+        let call =
+            if self.call.kind.is_point_to_point() { self.op.tag as u32 } else { self.call.stamp() };
+        self.program.transfers.push(Transfer {
+            input,
+            output: output.filter(|it| !is_in_place(it)).map_or(0, |it| it.addr),
+            bytes,
+            ports: incoming | outgoing,
+            stamp: stamp_with(call, bytes as u64),
+            chunk_bytes: chunk_bytes as u32,
+            source: source as u8,
+            target: target as u8,
+            reduce: self.op.reduce,
+            flags: if reduces { REDUCES } else { 0 } | if is_packed { IS_PACKED } else { 0 },
+        });
+    }
+
+    pub fn finish(self) {
+        let Program { transfers, parts, .. } = self.program;
+        let start = parts.last().map_or(0, |part| part.end);
+        parts.push(Part {
+            end: transfers.len(),
+            reduced: transfers[start..].iter().any(Transfer::reduces).then_some(self.op.dtype),
+            is_point_to_point: self.op.kind.is_point_to_point(),
+        });
+    }
+}
+
+/// How many transfers like this one an operation has at its busiest rank.
+#[derive(Clone, Copy)]
+pub struct Fan {
+    /// Those that it reads, or writes.
+    pub moved: usize,
+    /// Those that it stages. They share one slot's worth of cache.
+    pub staged: usize,
+}
+
+impl Fan {
+    pub const ONE: Self = Self { moved: 1, staged: 1 };
+}
+
+impl Geometry {
+    /// The size of a transfer's chunks, and whether they travel as packets.
+    fn cut(self, bytes: usize, fan: Fan) -> (usize, bool) {
+        let for_each_lane = bytes.div_ceil(self.lanes);
+        if bytes * fan.moved <= self.packed_bytes && for_each_lane <= PACKED_CHUNK_BYTES {
+            let least = (PACKED_CHUNK_BYTES / fan.moved).max(for_each_lane);
+            return (least.next_multiple_of(PACKED_PIECE_BYTES).min(PACKED_CHUNK_BYTES), true);
+        }
+        let largest = (self.slot_bytes / fan.staged / PIECE_BYTES).max(1) * PIECE_BYTES;
+        // Equal chunks, so that no lane is left with a round more than the others.
+        let rounds = for_each_lane.div_ceil(largest).max(1);
+        (for_each_lane.div_ceil(rounds).max(1).next_multiple_of(512), false)
+    }
+}

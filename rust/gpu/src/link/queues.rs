@@ -1,0 +1,287 @@
+//! The queues of the peer link, and the launches that run programs on them. Their kernels' side is
+//! `kernels/ports.cuh`.
+
+use super::program::{self, Geometry, PACKED_CHUNK_BYTES, PORTS, Program, TAKE, Transfer};
+use super::watch::{THREADS, Watch};
+use crate::bootstrap::{Bootstrap, Member, MemoryKind};
+use crate::device::{Kernel, Module, Source};
+use crate::memory::{Addresses, Region};
+use crate::sys::{Grid, Stream};
+use rsccl_core::{DType, Error, MOST_PEERS, Rank, Result, Signature};
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+
+pub static SOURCE: Source = Source {
+    name: "transfers",
+    files: &[
+        include_str!("../../kernels/ptx.cuh"),
+        include_str!("../../kernels/waiting.cuh"),
+        include_str!("../../kernels/arithmetic.cuh"),
+        include_str!("../../kernels/ports.cuh"),
+        include_str!("../../kernels/pieces.cuh"),
+        include_str!("../../kernels/transfers.cu"),
+    ],
+    takes: program::has_dtype,
+};
+
+/// These follow `kernels/ports.cuh` and `kernels/transfers.cu`.
+const SLOTS: usize = 2;
+const FLAGS_BYTES: usize = 1024;
+const STATE_BYTES: usize = 128;
+const COUNTERS_BYTES: usize = 3 * 4 * PORTS;
+const FEW_TRANSFERS: usize = 16;
+const MOST_TRANSFERS: usize = 96;
+const WARP: Grid = Grid { blocks: 1, threads: 32 };
+
+/// Copy engines need large pieces, however few lanes there are.
+const LEAST_STAGING_BYTES: usize = 16 << 20;
+
+/// As `Queues` in `kernels/ports.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Layout {
+    memory: Addresses,
+    state: usize,
+    watch: Watch,
+    packets_at: u32,
+    slots_at: u32,
+    slot_bytes: u32,
+    lanes: u32,
+    rank: u32,
+}
+
+/// As `Program` there.
+#[repr(C)]
+struct Header {
+    layout: Layout,
+    count: u32,
+    awaited: u32,
+    awaits_all: bool,
+    first: [u8; PORTS],
+    counts: [u8; PORTS],
+}
+
+#[repr(C)]
+struct Launch<const CAPACITY: usize> {
+    header: Header,
+    transfers: [MaybeUninit<Transfer>; CAPACITY],
+}
+
+#[repr(C)]
+struct Meeting {
+    layout: Layout,
+    peers: u32,
+    sent: [u32; MOST_PEERS],
+    expected: [u32; MOST_PEERS],
+}
+
+/// A launch that is being filled.
+#[derive(Clone, Copy)]
+struct Run<'a> {
+    transfers: &'a [Transfer],
+    dtype: Option<DType>,
+    /// How many belong to its first operation, if that is a collective.
+    collective: Option<usize>,
+}
+
+pub struct Queues {
+    member: Member,
+    pub geometry: Geometry,
+    region: Region,
+    state: Region,
+    packets_at: usize,
+    slots_at: usize,
+    /// The slots of all lanes together.
+    pub staging_bytes: usize,
+    /// Whether a large launch must let one warp wait for the peers first.
+    is_gated: bool,
+}
+
+impl Queues {
+    /// The errors are those of [`Region::share`].
+    pub fn share(
+        bootstrap: &Bootstrap,
+        memory: MemoryKind,
+        geometry: Geometry,
+        is_gated: bool,
+    ) -> Result<Result<Self>> {
+        let (member, Geometry { lanes, slot_bytes, .. }) = (bootstrap.member, geometry);
+        let slots = lanes * member.size * SLOTS;
+        let packets_at = (lanes * FLAGS_BYTES).next_multiple_of(PACKED_CHUNK_BYTES);
+        let slots_at = packets_at + slots * 2 * PACKED_CHUNK_BYTES;
+        let least = if member.peer.is_some() { 0 } else { LEAST_STAGING_BYTES };
+        let staging_bytes = (slots * slot_bytes).max(least);
+        let state =
+            Region::share(&bootstrap.among(&[member.rank]), STATE_BYTES + lanes * COUNTERS_BYTES)??;
+        let queues = Region::share_in(bootstrap, memory, slots_at + staging_bytes)?.map(|region| {
+            Self { member, geometry, region, state, packets_at, slots_at, staging_bytes, is_gated }
+        });
+        // Loading waits for the device, which must not be waiting for a peer by then.
+        for entry in [c"transfer", c"transfer_batch", c"await_transfers", c"meet"] {
+            queues.iter().try_for_each(|it| it.load(it.kernel(entry, None, WARP)))?;
+        }
+        Ok(queues)
+    }
+
+    /// Where `rank`'s slots are. Between two [meetings](Self::meet) of all ranks, no queue uses them.
+    pub fn staging(&self, rank: Rank) -> usize {
+        self.region.addresses[rank] + self.slots_at
+    }
+
+    /// Signals each of the peers and waits for it. Each comes with the stamp to send and to expect.
+    pub fn meet(
+        &self,
+        stream: Stream,
+        watch: Watch,
+        peers: impl Iterator<Item = (Rank, u32, u32)>,
+    ) -> Result<()> {
+        let (layout, none) = (self.layout(watch), [0; MOST_PEERS]);
+        let mut meeting = Meeting { layout, peers: 0, sent: none, expected: none };
+        for (peer, sent, expected) in peers {
+            meeting.peers |= 1 << peer;
+            (meeting.sent[peer], meeting.expected[peer]) = (sent, expected);
+        }
+        self.member.device.kernels.run(stream, self.kernel(c"meet", None, WARP), &meeting)
+    }
+
+    /// One launch, unless the program is very long or reduces several types.
+    pub fn run(&self, stream: Stream, watch: Watch, program: &mut Program) -> Result<()> {
+        if let Some(op) = program.unmet.first() {
+            let call = Signature::of(op);
+            return Err(Error::invalid(format_args!(
+                "{call} is with this rank itself, and its batch has no other end for it"
+            )));
+        }
+        if program.transfers.len() > MOST_TRANSFERS {
+            take_turns(program);
+        }
+        let (mut start, mut end, mut dtype, mut collective) = (0, 0, None, None);
+        for part in &program.parts {
+            let changes_type = dtype.zip(part.reduced).is_some_and(|(old, new)| old != new);
+            if changes_type || part.end - start > MOST_TRANSFERS {
+                let transfers = &program.transfers[start..end];
+                self.launch(stream, watch, Run { transfers, dtype, collective })?;
+                (start, dtype) = (end, None);
+            }
+            if start == end {
+                collective = (!part.is_point_to_point).then_some(part.end - start);
+            }
+            (end, dtype) = (part.end, dtype.or(part.reduced));
+        }
+        self.launch(
+            stream,
+            watch,
+            Run { transfers: &program.transfers[start..], dtype, collective },
+        )
+    }
+
+    fn launch(&self, stream: Stream, watch: Watch, run: Run) -> Result<()> {
+        let Some(chunks) = run.transfers.iter().map(Transfer::chunks).max() else { return Ok(()) };
+        let grid = Grid { blocks: chunks.min(self.geometry.lanes), threads: THREADS };
+        match run.transfers.len() <= FEW_TRANSFERS {
+            true => self.launch_as::<FEW_TRANSFERS>(stream, watch, run, c"transfer", grid),
+            false => self.launch_as::<MOST_TRANSFERS>(stream, watch, run, c"transfer_batch", grid),
+        }
+    }
+
+    fn launch_as<const CAPACITY: usize>(
+        &self,
+        stream: Stream,
+        watch: Watch,
+        run: Run,
+        entry: &'static CStr,
+        grid: Grid,
+    ) -> Result<()> {
+        let (layout, count, none) = (self.layout(watch), run.transfers.len() as u32, [0; PORTS]);
+        let header =
+            Header { layout, count, awaited: 0, awaits_all: false, first: none, counts: none };
+        let mut launch = Launch { header, transfers: [MaybeUninit::uninit(); CAPACITY] };
+        for (index, transfer) in run.transfers.iter().enumerate().rev() {
+            launch.transfers[index].write(*transfer);
+            for port in ports(transfer.ports) {
+                launch.header.first[port] = index as u8;
+                launch.header.counts[port] += 1;
+            }
+        }
+        let (kernels, kernel) = (&self.member.device.kernels, self.kernel(entry, run.dtype, grid));
+        if self.is_gated && !run.transfers.iter().all(Transfer::is_packed) {
+            self.load(kernel)?;
+            self.choose_awaited(run, &mut launch.header);
+            kernels.run(stream, self.kernel(c"await_transfers", None, WARP), &launch.header)?;
+        }
+        kernels.run(stream, kernel, &launch)
+    }
+
+    /// The gate may wait only for what the launch could not get anywhere without. A peer announces
+    /// only transfers that are not packed, and a send that fits the slots needs no receiver yet.
+    fn choose_awaited(&self, run: Run, header: &mut Header) {
+        let mut can_start = false;
+        for port in (0..PORTS).filter(|port| header.counts[*port] > 0) {
+            let index = usize::from(header.first[port]);
+            let transfer = &run.transfers[index];
+            let fits = port < TAKE && transfer.chunks() <= self.geometry.lanes * SLOTS;
+            let is_needed = !transfer.is_packed()
+                && port % MOST_PEERS != self.member.rank
+                && run.collective.map_or(!fits, |first| index < first);
+            header.awaited |= u32::from(is_needed) << port;
+            can_start |= !is_needed;
+        }
+        header.awaits_all = run.collective.is_some();
+        if can_start && !header.awaits_all {
+            header.awaited = 0;
+        }
+    }
+
+    fn layout(&self, watch: Watch) -> Layout {
+        Layout {
+            memory: self.region.addresses,
+            state: self.state.addr(),
+            watch,
+            packets_at: self.packets_at as u32,
+            slots_at: self.slots_at as u32,
+            slot_bytes: self.geometry.slot_bytes as u32,
+            lanes: self.geometry.lanes as u32,
+            rank: self.member.rank as u32,
+        }
+    }
+
+    fn kernel(&self, entry: &'static CStr, reduced: Option<DType>, grid: Grid) -> Kernel {
+        let (dtype, ranks) = (reduced.unwrap_or(DType::F32), self.member.size);
+        Kernel { module: Module { source: &SOURCE, dtype, ranks }, entry, grid }
+    }
+
+    fn load(&self, kernel: Kernel) -> Result<()> {
+        self.member.device.kernels.load(kernel).map(drop)
+    }
+}
+
+fn ports(mut mask: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let port = (mask != 0).then(|| mask.trailing_zeros() as usize)?;
+        mask &= mask - 1;
+        Some(port)
+    })
+}
+
+/// Puts each port's first send or receive ahead of any port's second, and so on. Otherwise one
+/// launch could hold only sends, and wait for receives that are in the peer's next.
+fn take_turns(Program { transfers, parts, .. }: &mut Program) {
+    let mut start = 0;
+    for run in parts.chunk_by(|a, b| a.is_point_to_point && b.is_point_to_point) {
+        let end = run[run.len() - 1].end;
+        if run[0].is_point_to_point {
+            let mut counts = [0; PORTS];
+            let mut turns: Vec<_> = transfers[start..end]
+                .iter()
+                .map(|transfer| {
+                    let count = &mut counts[transfer.ports.trailing_zeros() as usize];
+                    *count += 1;
+                    (*count, *transfer)
+                })
+                .collect();
+            turns.sort_by_key(|(turn, _)| *turn);
+            transfers[start..end].iter_mut().zip(turns).for_each(|(old, (_, new))| *old = new);
+        }
+        start = end;
+    }
+}
