@@ -7,8 +7,11 @@
 //! they went on to choose.
 //!
 //! A schedule is a future only so that it can pause. It registers no waker: its driver polls it.
+//!
+//! [`direct`] has the collectives of CUDA tensors between hosts, on the same topology.
 
 mod collective;
+pub mod direct;
 mod dispatch;
 mod domain_moves;
 mod domain_reductions;

@@ -90,7 +90,7 @@ impl Topology {
     }
 
     /// The number of members of the largest domain.
-    pub(super) fn widest(&self) -> usize {
+    pub fn widest(&self) -> usize {
         self.widest
     }
 
