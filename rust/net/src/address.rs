@@ -65,6 +65,23 @@ pub fn local_address() -> Result<LocalAddress> {
     Ok(address)
 }
 
+/// The addresses of the interfaces that `RSCCL_SOCKET_IFNAME` names besides the one of `first`, in
+/// its family.
+pub(crate) fn further_addresses(first: &LocalAddress) -> Result<Vec<IpAddr>> {
+    let Some((_, names)) = setting(&["RSCCL_SOCKET_IFNAME"]) else { return Ok(Vec::new()) };
+    Ok(named_besides(&names, first, &interfaces()?))
+}
+
+fn named_besides(
+    names: &str,
+    first: &LocalAddress,
+    interfaces: &[(String, IpAddr)],
+) -> Vec<IpAddr> {
+    let suits = |ip: &IpAddr| ip.is_ipv6() == first.ip.is_ipv6();
+    let of = |name| interfaces.iter().find(|(it, ip)| it == name && suits(ip)).map(|it| it.1);
+    names.split(',').map(str::trim).filter(|name| *name != first.interface).filter_map(of).collect()
+}
+
 fn choose(
     wishes: &Wishes,
     master: Option<&Master>,
@@ -225,6 +242,15 @@ mod tests {
     fn a_named_interface_wins_in_the_family_of_the_master() {
         assert_eq!(ip(pick(Some("gone,eth0"), Some("203.0.113.2"), None)), "192.0.2.2");
         assert_eq!(ip(pick(Some("eth0"), Some("2001:db8::2"), None)), "2001:db8::2");
+    }
+
+    #[test]
+    fn further_named_interfaces_count_if_they_have_an_address_of_that_family() {
+        let names = "gone, eth0,ib0,ib1";
+        let first = pick(Some(names), None, None).unwrap();
+        let all = [("eth0", "192.0.2.2"), ("ib0", "203.0.113.2"), ("ib1", "2001:db8::3")];
+        let all = all.map(|(name, ip)| (name.to_owned(), ip.parse().unwrap()));
+        assert_eq!(named_besides(names, &first, &all), [all[1].1]);
     }
 
     #[test]

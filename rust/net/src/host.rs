@@ -11,11 +11,16 @@ pub fn host_id() -> String {
 /// Equal for processes on one running kernel and in one network namespace, whatever the settings
 /// say. Such processes share a loopback interface.
 pub fn machine_id() -> String {
+    let network = fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino());
+    format!("{}/{network}", boot_id())
+}
+
+/// Equal for processes on one running kernel.
+pub fn boot_id() -> &'static str {
     // Read once, so that the id does not change when the process runs out of descriptors.
     static BOOT: LazyLock<String> =
         LazyLock::new(|| read("/proc/sys/kernel/random/boot_id").unwrap_or_else(host_name));
-    let network = fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino());
-    format!("{}/{network}", *BOOT)
+    &BOOT
 }
 
 /// For messages only: it need not be unique, and need not resolve.

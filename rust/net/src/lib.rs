@@ -16,7 +16,7 @@ pub mod tcp;
 pub use address::{LocalAddress, hint_master, local_address};
 pub use descriptors::DescriptorSocket;
 pub use handshake::{Claim, Handshake, Refusal, Secret, VERSION, WIRE_VERSION};
-pub use host::{host_id, host_name, machine_id};
+pub use host::{boot_id, host_id, host_name, machine_id};
 pub use private::Private;
 pub use random::random;
 pub use socket::{Endpoint, Listener, Stream, connect};

@@ -1,5 +1,6 @@
 //! Non-blocking TCP sockets, without Nagle's delay, that forked children do not keep open.
 
+use crate::address::further_addresses;
 use crate::{Private, local_address, machine_id};
 use rsccl_core::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -62,16 +63,27 @@ impl Listener {
     /// Listens on a free port of the [`local_address`].
     pub fn bind() -> Result<Self> {
         let local = local_address()?;
-        let bound = match local.everywhere {
+        Self::bind_to(local.ip, local.everywhere)
+    }
+
+    /// The same, and on each further interface that `RSCCL_SOCKET_IFNAME` names.
+    pub fn bind_each() -> Result<Vec<Self>> {
+        let further = further_addresses(&local_address()?)?;
+        let further = further.into_iter().map(|ip| Self::bind_to(ip, false));
+        [Self::bind()].into_iter().chain(further).collect()
+    }
+
+    fn bind_to(ip: IpAddr, everywhere: bool) -> Result<Self> {
+        let bound = match everywhere {
             true => listen(Ipv6Addr::UNSPECIFIED.into())
                 .or_else(|_| listen(Ipv4Addr::UNSPECIFIED.into())),
-            false => listen(local.ip),
+            false => listen(ip),
         };
         let (port, socket) = bound
             .and_then(|socket| Ok((socket.local_addr()?.port(), socket)))
-            .map_err(|cause| Error::system(format_args!("listening on {}", local.ip), cause))?;
-        let address = SocketAddr::new(local.ip, port);
-        let endpoint = Endpoint { address, machine: machine(), everywhere: local.everywhere };
+            .map_err(|cause| Error::system(format_args!("listening on {ip}"), cause))?;
+        let address = SocketAddr::new(ip, port);
+        let endpoint = Endpoint { address, machine: machine(), everywhere };
         Ok(Self { socket, endpoint })
     }
 

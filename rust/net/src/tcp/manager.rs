@@ -20,6 +20,21 @@ pub enum Link {
     /// This rank's sends, and the answers to them. The sender dials.
     SendsTo(Rank),
     SendsFrom(Rank),
+    /// One lane of a device's bytes. The sender dials.
+    PipeTo(Rank, u8),
+    PipeFrom(Rank, u8),
+}
+
+impl Link {
+    pub(super) fn peer(self) -> Rank {
+        use Link::*;
+        let (Collectives(peer)
+        | SendsTo(peer)
+        | SendsFrom(peer)
+        | PipeTo(peer, _)
+        | PipeFrom(peer, _)) = self;
+        peer
+    }
 }
 
 pub struct ConnectionManager {

@@ -29,6 +29,8 @@ const HOUSEKEEPING: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 /// Mixed into the group's id, these say what a connection is for.
 const FOR_COLLECTIVES: u128 = 1;
 const FOR_SENDS: u128 = 2;
+/// With the lane in the low byte.
+const FOR_PIPES: u128 = 0x100;
 
 pub struct Reactor {
     connections: Arc<ConnectionManager>,
@@ -136,6 +138,9 @@ impl Reactor {
         let (purpose, to) = match link {
             Link::Collectives(peer) => (FOR_COLLECTIVES, peer),
             Link::SendsTo(peer) | Link::SendsFrom(peer) => (FOR_SENDS, peer),
+            Link::PipeTo(peer, lane) | Link::PipeFrom(peer, lane) => {
+                (FOR_PIPES | u128::from(lane), peer)
+            }
         };
         let claim = Claim { group: self.group ^ purpose, from: self.rank, to };
         let (handshake, role) =
@@ -225,12 +230,15 @@ impl Reactor {
             _ if claim.to != self.rank || claim.from >= self.peers.len() => None,
             FOR_COLLECTIVES => Some(Link::Collectives(claim.from)),
             FOR_SENDS => Some(Link::SendsFrom(claim.from)),
+            purpose if purpose & !0xff == FOR_PIPES => {
+                Some(Link::PipeFrom(claim.from, purpose as u8))
+            }
             _ => None,
         }
     }
 
     fn give_up(&self, link: Link, cause: Refusal) {
-        let (Link::Collectives(peer) | Link::SendsTo(peer) | Link::SendsFrom(peer)) = link;
+        let peer = link.peer();
         self.settle(link, Err(format!("connecting to {} failed: {cause}", self.peers[peer])));
     }
 

@@ -4,6 +4,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvFlags, SendAncillaryBuffer, SendFlags};
 use std::io::{self, IoSlice, IoSliceMut};
+use std::net::TcpStream;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::slice;
 use std::sync::Arc;
@@ -32,6 +33,10 @@ impl Socket {
 
     pub(super) fn new(stream: Stream, epoll: Arc<Private<OwnedFd>>) -> Self {
         Self { stream: Arc::new(stream), epoll }
+    }
+
+    pub(super) fn stream(&self) -> &TcpStream {
+        &self.stream
     }
 
     /// Writes a prefix of `spans`, and returns its length.
