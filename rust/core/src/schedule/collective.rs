@@ -1,9 +1,9 @@
 //! One collective in progress, and the two ways in which it waits: rounds and messages.
 
 use super::{
-    Envelope, Fabric, Layout, PackedSignature, Reduction, RoundHeader, Span, Step, Topology,
+    Envelope, Fabric, Form, Layout, PackedSignature, Reduction, RoundHeader, Span, Step, Topology,
 };
-use crate::{Factor, Op, Rank, Signature};
+use crate::{DType, Factor, Op, Rank, Signature};
 use std::future::poll_fn;
 
 pub(super) struct Collective<'a, F> {
@@ -16,6 +16,8 @@ pub(super) struct Collective<'a, F> {
     /// This rank's index in its domain.
     pub me: usize,
     pub members: usize,
+    /// The type of the values that travel.
+    dtype: DType,
     factor: f64,
     signature: PackedSignature,
     round: &'a mut u64,
@@ -36,6 +38,7 @@ impl<'a, F: Fabric> Collective<'a, F> {
         };
         Self {
             reduction: Reduction { dtype: op.dtype, op: op.reduce, ranks: topology.size() },
+            dtype: if op.codec.is_lossy() { DType::U8 } else { op.dtype },
             me: topology.member(),
             members: words.len(),
             signature: PackedSignature::of(&Signature::of(op)),
@@ -124,7 +127,13 @@ impl<'a, F: Fabric> Collective<'a, F> {
     }
 
     pub fn send(&mut self, peer: Rank, span: Span) {
-        self.fabric.send(peer, self.envelope(span.len), span.addr);
+        self.send_in(Form::Element, peer, span);
+    }
+
+    pub fn send_in(&mut self, form: Form, peer: Rank, span: Span) {
+        let is_widened = self.dtype.is_float() && self.reduction.size(form) > self.dtype.size();
+        let dtype = if is_widened { DType::F32 } else { self.dtype };
+        self.fabric.send_values(peer, self.envelope(span.len), span.addr, dtype);
     }
 
     pub fn receive(&mut self, peer: Rank, span: Span) {

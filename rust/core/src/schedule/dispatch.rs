@@ -1,6 +1,7 @@
 //! From an operation to the steps that carry it out.
 
 use super::collective::Collective;
+use super::network_moves::PEERS_AT_ONCE;
 use super::span::any_overlap;
 use super::{Fabric, Form, Layout, Span, Step, Topology};
 use crate::{Kind, Op, Parts, Rank};
@@ -51,13 +52,17 @@ impl<F: Fabric> Schedule<F> {
             Kind::ReduceScatter => {
                 call.reduce_scatter_across(|rank| part(&op.input, rank), output).await
             }
-            Kind::Broadcast if one_domain => call.spread(root, input, output).await,
+            Kind::Broadcast if one_domain => call.broadcast_in_domain(root, input, output).await,
             Kind::Broadcast => call.broadcast_across(root, input, output).await,
             Kind::AllGather if one_domain => call.share(input, |rank| part(&op.output, rank)).await,
             Kind::AllGather if any_overlap(op.output.buffers(), op.dtype) => {
                 call.all_gather_aside(input, op.output.buffers(), op.dtype).await
             }
             Kind::AllGather => call.all_gather_across(input, |rank| part(&op.output, rank)).await,
+            Kind::AllToAll if !one_domain && size <= PEERS_AT_ONCE + 1 => {
+                call.exchange_with_all(|to| part(&op.input, to), |from| part(&op.output, from))
+                    .await
+            }
             Kind::Gather | Kind::Scatter | Kind::AllToAll => {
                 let outgoing = |to| match op.kind {
                     Kind::Gather => (to == root).then_some(input),

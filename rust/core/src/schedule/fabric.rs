@@ -60,6 +60,11 @@ pub trait Fabric {
     /// Copies between places that do not overlap.
     fn copy(&mut self, to: usize, from: Span);
 
+    /// Fills `to` from the address `from` in another member's own memory, if the system allows it.
+    fn read_member(&mut self, _member: usize, _to: Span, _from: usize) -> bool {
+        false
+    }
+
     fn store_word(&mut self, addr: usize, word: u64);
 
     fn load_word(&self, addr: usize) -> u64;
@@ -92,6 +97,11 @@ pub trait Fabric {
 
     /// Queues a message to a rank of another domain.
     fn send(&mut self, peer: Rank, envelope: Envelope, addr: usize);
+
+    /// The same for whole values of a type, which lets a link compress them.
+    fn send_values(&mut self, peer: Rank, envelope: Envelope, addr: usize, _: DType) {
+        self.send(peer, envelope, addr);
+    }
 
     /// Queues the receipt of `peer`'s next message, which must pass [`Envelope::check`].
     fn receive(&mut self, peer: Rank, envelope: Envelope, addr: usize);

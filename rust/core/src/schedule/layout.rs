@@ -30,6 +30,8 @@ pub struct Sizes {
     pub one_round: usize,
     /// The least that is worth a round of its own in a pipeline.
     pub min_piece: usize,
+    /// Between two ranks, more than this is read straight from the other's memory.
+    pub read_above: usize,
     /// A vector of partial results longer than this is halved, not exchanged whole.
     pub halve_above: usize,
     /// What one rank passes over the network at a time, per domain, so that it stays in cache.
@@ -42,6 +44,7 @@ impl Sizes {
     pub const TUNED: Self = Self {
         one_round: 16 * KIB,
         min_piece: 32 * KIB,
+        read_above: 64 * KIB,
         halve_above: 64 * KIB,
         network_piece: 256 * KIB,
         scratch: 4096 * KIB,

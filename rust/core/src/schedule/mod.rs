@@ -21,6 +21,7 @@ mod layout;
 mod mismatch;
 mod network_moves;
 mod network_reductions;
+mod openings;
 mod quantized;
 #[cfg(test)]
 mod simulator;

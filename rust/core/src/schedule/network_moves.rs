@@ -5,7 +5,7 @@ use super::{Fabric, Span, Step};
 use crate::{Buffer, DType, Rank};
 
 /// How many peers a pairwise exchange sends to at a time.
-const PEERS_AT_ONCE: usize = 16;
+pub(super) const PEERS_AT_ONCE: usize = 16;
 
 impl<F: Fabric> Collective<'_, F> {
     /// Each rank's `outgoing(peer)` arrives in that peer's `incoming(rank)`.
@@ -44,12 +44,15 @@ impl<F: Fabric> Collective<'_, F> {
     /// Pieces flow through one rank of each domain: down a chain if there are enough of them to
     /// fill it, else down a binary tree.
     pub async fn broadcast_across(&mut self, root: Rank, input: Span, output: Span) -> Step {
-        self.agree().await?;
         let topology = self.topology;
         let (domains, (origin, root_member)) = (topology.domains(), topology.place(root));
         // Short pieces help only where they are passed on.
         let piece = self.layout.sizes.network_piece * if domains == 2 { 4 } else { 1 };
         let pieces = output.len.div_ceil(piece);
+        if pieces <= 1 {
+            return self.broadcast_in_opening(root, input, output).await;
+        }
+        self.agree().await?;
         let fanout = if pieces >= 2 * domains { 1 } else { 2 };
 
         let depth = (topology.domain() + domains - origin) % domains;
@@ -99,16 +102,24 @@ impl<F: Fabric> Collective<'_, F> {
     /// Each rail gathers its share of the parts from every domain, doubling what it holds in each
     /// step, then the members show each other what they got.
     pub async fn all_gather_across(&mut self, input: Span, part: impl Fn(Rank) -> Span) -> Step {
-        self.agree().await?;
         let topology = self.topology;
         let (domains, here, rails) = (topology.domains(), topology.domain(), topology.rails());
         let me = self.me;
+        // Extra domains cost the opening pattern a step that carries nearly everything.
+        let total = || (0..topology.size()).map(|rank| part(rank).len).sum::<usize>();
+        let is_in_opening = domains.is_power_of_two() || total() <= self.layout.sizes.halve_above;
+        if !is_in_opening {
+            self.agree().await?;
+        }
         self.share(input, |member| part(topology.neighbours()[member])).await?;
 
         let carried =
             |domain: usize| topology.members(domain % domains)[me..].iter().step_by(rails);
+        if me < rails && is_in_opening {
+            self.gather_in_opening(|domain| carried(domain).map(|&rank| part(rank))).await?;
+        }
         let mut held = 1;
-        while me < rails && held < domains {
+        while me < rails && !is_in_opening && held < domains {
             let to = topology.members((here + domains - held) % domains)[me];
             let from = topology.members((here + held) % domains)[me];
             for index in 0..held.min(domains - held) {

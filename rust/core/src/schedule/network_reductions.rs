@@ -20,7 +20,7 @@ struct Vector {
 
 /// The scratch areas.
 #[derive(Clone, Copy)]
-enum Area {
+pub(super) enum Area {
     Inputs,
     Sums,
     Arrivals,
@@ -96,11 +96,16 @@ impl<F: Fabric> Collective<'_, F> {
         part: impl Fn(Rank) -> Span,
         output: Span,
     ) -> Step {
-        self.agree().await?;
         let (topology, sizes) = (self.topology, self.layout.sizes);
         let (butterfly, rails) = (topology.butterfly(), topology.rails());
         let lengths = (0..topology.size()).map(|rank| part(rank).len).filter(|&len| len > 0);
         let (longest, blocks) = (lengths.clone().max().unwrap_or(0), lengths.count());
+        // If every rank takes every step of the first pass, that is the opening pattern itself.
+        let is_even =
+            topology.widest() == 1 || topology.widest() == rails && blocks == topology.size();
+        if !(is_even && longest > 0 && topology.domains() == butterfly.vranks()) {
+            self.agree().await?;
+        }
         let room = sizes.network_piece.min(sizes.scratch / blocks.clamp(1, butterfly.vranks()));
         let piece = room / self.size(Form::Partial) * self.size(Form::Element);
 
@@ -191,7 +196,8 @@ impl<F: Fabric> Collective<'_, F> {
         let sums = Vector { addr: self.area(Area::Sums), form: Form::Partial };
         let everything = 0..start(butterfly.vranks());
         if butterfly.proxy(vrank) != domain {
-            self.send(self.on_rail(butterfly.proxy(vrank)), self.values(vector, everything));
+            let proxy = self.on_rail(butterfly.proxy(vrank));
+            self.send_in(vector.form, proxy, self.values(vector, everything));
             return self.flush().await;
         }
         if let Some(extra) = butterfly.extra(vrank) {
@@ -211,7 +217,7 @@ impl<F: Fabric> Collective<'_, F> {
                 true => Vector { addr: result, form: Form::Element },
                 false => Vector { addr: self.values(sums, kept.clone()).addr, ..sums },
             };
-            self.send(self.on_rail(proxy), self.values(vector, share(other)));
+            self.send_in(vector.form, self.on_rail(proxy), self.values(vector, share(other)));
             self.absorb(proxy, form, vector, kept, target).await?;
             vector = sums;
         }
@@ -265,12 +271,12 @@ impl<F: Fabric> Collective<'_, F> {
         self.reduction.size(form)
     }
 
-    fn area(&self, area: Area) -> usize {
+    pub fn area(&self, area: Area) -> usize {
         self.layout.scratch + area as usize * self.layout.sizes.scratch
     }
 
     /// The rank of `domain` on this rank's rail.
-    fn on_rail(&self, domain: usize) -> Rank {
+    pub fn on_rail(&self, domain: usize) -> Rank {
         self.topology.members(domain)[self.me]
     }
 }

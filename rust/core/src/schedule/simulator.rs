@@ -10,8 +10,14 @@ use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
 /// Small enough that a few hundred elements reach every branch.
-pub const SMALL: Sizes =
-    Sizes { one_round: 128, min_piece: 64, halve_above: 64, network_piece: 128, scratch: 1024 };
+pub const SMALL: Sizes = Sizes {
+    one_round: 128,
+    min_piece: 64,
+    read_above: 256,
+    halve_above: 64,
+    network_piece: 128,
+    scratch: 1024,
+};
 /// An element is a `u32`, and a partial result a `u64`.
 pub const DTYPE: DType = DType::I32;
 pub const REDUCE: ReduceOp = ReduceOp::Avg;
@@ -38,6 +44,7 @@ pub struct World {
     moves: u64,
     pub links: Vec<HashSet<Rank>>,
     pub network_bytes: usize,
+    pub messages: usize,
 }
 
 impl World {
@@ -74,12 +81,19 @@ impl Fabric for Simulated {
         self.world.borrow_mut().copy(to, from);
     }
 
+    /// Some reads are refused.
+    fn read_member(&mut self, _: usize, to: Span, from: usize) -> bool {
+        let is_allowed = !add(from as u32, 1).is_multiple_of(4);
+        self.copy(to.addr, Span { addr: from, len: if is_allowed { to.len } else { 0 } });
+        is_allowed
+    }
+
     fn store_word(&mut self, addr: usize, word: u64) {
-        self.world.borrow_mut().set(addr, word.try_into().unwrap());
+        self.world.borrow_mut().memory[addr..addr + 8].copy_from_slice(&word.to_le_bytes());
     }
 
     fn load_word(&self, addr: usize) -> u64 {
-        self.world.borrow().get(addr).into()
+        u64::from_le_bytes(self.world.borrow().memory[addr..addr + 8].try_into().unwrap())
     }
 
     fn reduce(
@@ -135,6 +149,7 @@ impl Fabric for Simulated {
         world.unsent[rank] += 1;
         world.links[rank].insert(peer);
         world.network_bytes += span.len;
+        world.messages += 1;
         world.moves += 1;
     }
 

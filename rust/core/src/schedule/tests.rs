@@ -244,6 +244,29 @@ fn a_part_of_the_wrong_size_stops_every_rank() {
     }
 }
 
+#[test]
+fn no_rank_finishes_an_all_to_all_in_which_one_part_is_wrong() {
+    for hosts in [[0, 0, 1, 1], [0, 1, 1, 2], [0, 1, 2, 3]] {
+        for from in 1..4 {
+            let mut job = Job::new(&hosts, SMALL);
+            let mut ops = ops(&job, |_| vec![Case::of(Kind::AllToAll, 3)]);
+            let Parts::PerRank(parts) = &mut ops[from][0].input else { unreachable!() };
+            parts[0].count = 2;
+            let outcomes = job.run(&ops, 0);
+            assert!(matches!(outcomes[..], [Some(Err(_)), None, None, None]), "{outcomes:?}");
+        }
+    }
+}
+
+#[test]
+fn a_small_call_sends_no_message_only_to_agree() {
+    let messages =
+        |kind| check(&blocks(8, 1), SMALL, &[Case::of(kind, 1)], 0).world.take().messages;
+    assert_eq!([Kind::Barrier, Kind::Broadcast, Kind::ReduceScatter].map(messages), [8 * 3; 3]);
+    // One for each part, and in an all-to-all one for the balance beside it.
+    assert_eq!([Kind::AllGather, Kind::AllToAll].map(messages), [8 * 7, 2 * 8 * 7]);
+}
+
 fn blocks(ranks: usize, per_host: usize) -> Vec<usize> {
     (0..ranks).map(|rank| rank / per_host).collect()
 }
@@ -279,7 +302,7 @@ fn every_collective_is_right_on_4096_ranks() {
 
 #[test]
 fn bytes_cross_the_network_no_more_often_than_they_must() {
-    let (domains, ranks, count) = (4, 12, 960);
+    let (domains, ranks, count) = (4, 12, 1920);
     let crossings = |kind| {
         let sizes = Sizes { halve_above: 0, ..SMALL };
         let job = check(&blocks(ranks, 3), sizes, &[Case::of(kind, count)], 0);
