@@ -67,6 +67,7 @@ class Ranks:
                 MASTER_ADDR="127.0.0.1",
                 GLOO_SOCKET_IFNAME="lo",
                 OMP_NUM_THREADS="1",
+                RSCCL_COMPRESSION="off",  # The buffers hold zeros.
                 RSCCL_HOST_ID=f"host{rank if transport == 'tcp' else 0}",
             )
 

@@ -45,6 +45,10 @@ def ip(me, *commands):
         _run(f"ip {command}")
 
 
+def limit_rate(me, rate):
+    _run(f"tc qdisc add dev eth0 root tbf rate {rate} burst 16k latency 200ms")
+
+
 def _become_a_host(me):
     _unshare(NEW_NETWORK | NEW_HOST_NAME)
     socket.sethostname(f"host{me.rank}.invalid")

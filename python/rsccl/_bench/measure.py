@@ -25,6 +25,8 @@ from rsccl._bench.timing import Timer
 
 def measure(args: argparse.Namespace) -> int:
     """Runs every case. Fails if any output was wrong, or if the first backend refused a call."""
+    # The timed calls move zeros, which would shrink as no real data does.
+    os.environ.setdefault("RSCCL_COMPRESSION", "off")
     device, shares_gpu = _take_device(args.device)
     timeout = timedelta(seconds=args.timeout)
     dist.init_process_group("gloo", timeout=timeout)

@@ -5,12 +5,14 @@ use crate::p2p::Transfers;
 use crate::peer_info::{PeerInfo, Placement, Sharing};
 use crate::progress::{ProgressEngine, note_local_ranks};
 use crate::reduce::Isa;
-use crate::shm::{Doorbell, Mapping, Offer, OwnDoorbell, ShmDomain, Topics};
+use crate::shm::{
+    Doorbell, Landmark, Mapping, Offer, OwnDoorbell, RemoteMemory, ShmDomain, Topics,
+};
 use crate::transport::Transport;
 use rsccl_core::schedule::{Layout, Schedule};
 use rsccl_core::{Compression, Error, ErrorKind, Interrupt, Result, Roster, Supervisor};
 use rsccl_net::Listener;
-use rsccl_net::tcp::{ConnectionManager, Network, Traffic};
+use rsccl_net::tcp::{ConnectionManager, Messages, Network, Traffic};
 use rsccl_os::descriptor;
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,6 +37,8 @@ struct Opened {
     listener: Listener,
     offer: Option<Offer>,
     info: PeerInfo,
+    landmark: Landmark,
+    compression: Compression,
 }
 
 impl Opened {
@@ -53,8 +57,10 @@ impl Opened {
         };
         let digest = blake3::hash(rsccl_net::machine_id().as_bytes());
         let machine = u64::from_le_bytes(*digest.as_bytes().first_chunk().expect("32 bytes"));
-        let info = PeerInfo { machine, listener: listener.endpoint(), sharing };
-        Ok(Self { listener, offer, info })
+        let landmark = Landmark::new();
+        let whereabouts = landmark.whereabouts();
+        let info = PeerInfo { machine, listener: listener.endpoint(), sharing, whereabouts };
+        Ok(Self { listener, offer, info, landmark, compression: config.compression })
     }
 }
 
@@ -83,7 +89,7 @@ impl Endpoint {
         interrupt: Interrupt,
     ) -> Result<Transport> {
         let placement = Placement::of(roster)?;
-        let Opened { listener, offer, .. } = self.0?;
+        let Opened { listener, offer, landmark, compression, .. } = self.0?;
         let description = format!("{}\nreductions: {}", placement.describe(), Isa::best());
         note_local_ranks(placement.ranks_on_this_machine());
         let socket_ids = placement.socket_ids();
@@ -95,9 +101,12 @@ impl Endpoint {
             Some(offer) => offer.hand_over(roster, &socket_ids, layout, timeout, interrupt)?,
             None => {
                 let doorbell = OwnDoorbell::new(private(size_of::<Doorbell>())?);
-                (ShmDomain { layout, me: 0, _mappings: vec![] }, doorbell)
+                (ShmDomain::new(layout, 0, vec![]), doorbell)
             }
         };
+        let memory_of = |&rank: &usize| RemoteMemory::new(peers[rank].whereabouts);
+        domain.memories = topology.neighbours().iter().map(memory_of).collect();
+        domain._landmark = Some(landmark);
         let mut network = None;
         if topology.domains() > 1 {
             let scratch = private(Layout::SCRATCH_AREAS * domain.layout.sizes.scratch)?;
@@ -117,8 +126,10 @@ impl Endpoint {
         let (domain, poll_state) = (Arc::new(domain), Arc::new(PollState::new(roster.size())));
         let connections: Option<Arc<ConnectionManager>> =
             network.as_ref().map(Network::connections);
-        let transfers = Transfers::new(topology.clone(), domain.clone(), connections.clone());
-        let fabric = HostFabric::new(&topology, domain.clone(), connections, poll_state.clone());
+        let transfers =
+            Transfers::new(topology.clone(), domain.clone(), connections.clone(), compression);
+        let messages = connections.map(|it| Messages::new(topology.rank(), it, compression));
+        let fabric = HostFabric::new(&topology, domain.clone(), messages, poll_state.clone());
         let schedule = Schedule::new(fabric, topology, domain.layout.clone());
         let engine = ProgressEngine::new(schedule, poll_state, transfers, doorbell, supervisor);
         Ok(Transport::new(engine, network, description))

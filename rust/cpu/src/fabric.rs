@@ -9,7 +9,7 @@ use rsccl_core::schedule::{
     Envelope, Fabric, Fault, Form, Reduction, RoundHeader, Span, Step, Term, Topology,
 };
 use rsccl_core::{DType, Rank, ReduceOp};
-use rsccl_net::tcp::{ConnectionManager, Messages};
+use rsccl_net::tcp::Messages;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -67,12 +67,12 @@ impl HostFabric {
     pub fn new(
         topology: &Topology,
         domain: Arc<ShmDomain>,
-        connections: Option<Arc<ConnectionManager>>,
+        messages: Option<Messages>,
         poll_state: Arc<PollState>,
     ) -> Self {
         let neighbours = topology.neighbours().to_vec();
         Self {
-            messages: connections.map(|connections| Messages::new(topology.rank(), connections)),
+            messages,
             isa: Isa::best(),
             terms: Vec::with_capacity(neighbours.len() + 1),
             outputs: Vec::with_capacity(neighbours.len()),
@@ -112,6 +112,12 @@ impl Fabric for HostFabric {
         self.since_pause += from.len;
         // SAFETY: see `HostFabric`; schedules copy only between places that are apart.
         unsafe { (to as *mut u8).copy_from_nonoverlapping(from.addr as _, from.len) };
+    }
+
+    fn read_member(&mut self, member: usize, to: Span, from: usize) -> bool {
+        self.since_pause += to.len;
+        // SAFETY: see `HostFabric`.
+        unsafe { self.domain.memories[member].read(to, from) }
     }
 
     fn store_word(&mut self, addr: usize, word: u64) {
@@ -191,7 +197,11 @@ impl Fabric for HostFabric {
     }
 
     fn send(&mut self, peer: Rank, envelope: Envelope, addr: usize) {
-        self.messages().send(peer, envelope, addr);
+        self.send_values(peer, envelope, addr, DType::U8);
+    }
+
+    fn send_values(&mut self, peer: Rank, envelope: Envelope, addr: usize, dtype: DType) {
+        self.messages().send(peer, envelope, addr, dtype);
     }
 
     fn receive(&mut self, peer: Rank, envelope: Envelope, addr: usize) {

@@ -3,10 +3,11 @@
 use crate::pipe::Pipe;
 use rsccl_core::DType;
 use rsccl_core::schedule::Span;
+use rsccl_net::tcp::compression::{Encoder, Width};
 use std::io;
 
 /// A message up to this long is sent without waiting for its receive, if the window allows.
-pub const EAGER_BYTES: usize = 32 * 1024;
+pub const EAGER_BYTES: usize = 64 * 1024;
 /// What a receiver holds at most of one sender's unmatched messages, counted by [`Label::cost`].
 pub const WINDOW: usize = 1 << 20;
 /// How many of one sender's longer messages can be announced and unmatched.
@@ -34,28 +35,30 @@ impl Label {
 pub enum Frame {
     /// A short message. Its payload follows.
     Eager(Label),
-    /// Announces a message.
-    Offer { label: Label, id: u64 },
+    /// Announces a message, with its address if the receiver may try to read it there.
+    Offer { label: Label, id: u64, addr: u64 },
     /// The payload of an accepted offer follows. They come in the order of acceptance.
-    Payload { id: u64 },
-    /// From the receiver: a receive has matched the offer.
-    Accept { id: u64 },
+    Payload { id: u64, is_in_pieces: bool },
+    /// From the receiver: a receive has matched the offer. If it has read the message already, the
+    /// payload is left out, and its frame confirms that the sender still held the message.
+    Accept { id: u64, has_read: bool },
     /// From the receiver: so much of the window is free again.
     Credit { cost: u64 },
 }
 
 impl Frame {
     pub fn encode(self) -> [u8; FRAME_BYTES] {
-        let (code, label, number) = match self {
-            Self::Eager(label) => (1, Some(label), 0),
-            Self::Offer { label, id } => (2, Some(label), id),
-            Self::Payload { id } => (3, None, id),
-            Self::Accept { id } => (4, None, id),
-            Self::Credit { cost } => (5, None, cost),
+        let (code, label, number, extra) = match self {
+            Self::Eager(label) => (1, Some(label), 0, 0),
+            Self::Offer { label, id, addr } => (2, Some(label), id, addr),
+            Self::Payload { id, is_in_pieces } => (3, None, id, is_in_pieces.into()),
+            Self::Accept { id, has_read } => (4, None, id, has_read.into()),
+            Self::Credit { cost } => (5, None, cost, 0),
         };
         let mut bytes = [0; FRAME_BYTES];
         bytes[0] = code;
         bytes[16..24].copy_from_slice(&number.to_le_bytes());
+        bytes[24..32].copy_from_slice(&extra.to_le_bytes());
         if let Some(label) = label {
             bytes[1] = label.dtype as u8;
             bytes[4..8].copy_from_slice(&label.tag.to_le_bytes());
@@ -73,9 +76,9 @@ impl Frame {
             (Label { tag: (word(0) >> 32) as i32, dtype, bytes: word(8) }, word(16));
         let frame = match bytes[0] {
             1 if label.bytes <= EAGER_BYTES as u64 => Self::Eager(label),
-            2 => Self::Offer { label, id: number },
-            3 => Self::Payload { id: number },
-            4 => Self::Accept { id: number },
+            2 => Self::Offer { label, id: number, addr: word(24) },
+            3 => Self::Payload { id: number, is_in_pieces: word(24) != 0 },
+            4 => Self::Accept { id: number, has_read: word(24) != 0 },
             5 => Self::Credit { cost: number },
             _ => return None,
         };
@@ -118,15 +121,23 @@ pub struct OutgoingFrame {
     header: [u8; FRAME_BYTES],
     payload: Span,
     written: usize,
+    /// A payload that follows in pieces, until it has.
+    pieces: Option<(Span, Width)>,
 }
 
 impl OutgoingFrame {
     pub fn new(frame: Frame, payload: Span) -> Self {
-        Self { header: frame.encode(), payload, written: 0 }
+        Self { header: frame.encode(), payload, written: 0, pieces: None }
+    }
+
+    /// For a socket.
+    pub fn in_pieces(id: u64, payload: Span, width: Width) -> Self {
+        let frame = Self::new(Frame::Payload { id, is_in_pieces: true }, Span::EMPTY);
+        Self { pieces: Some((payload, width)), ..frame }
     }
 
     pub fn is_written(&self) -> bool {
-        self.written == FRAME_BYTES + self.payload.len
+        self.written == FRAME_BYTES + self.payload.len && self.pieces.is_none()
     }
 
     /// Writes some more, and returns how much.
@@ -143,5 +154,25 @@ impl OutgoingFrame {
         let written = unsafe { pipe.write(&rest) }?;
         self.written += written;
         Ok(written)
+    }
+
+    /// The same for a frame whose payload may be in pieces.
+    ///
+    /// # Safety
+    /// The payload is readable.
+    pub unsafe fn write_with(
+        &mut self,
+        pipe: &mut Pipe,
+        encoder: &mut Encoder,
+    ) -> io::Result<usize> {
+        let pieces = self.pieces.filter(|_| self.written == FRAME_BYTES);
+        let Some(((payload, width), socket)) = pieces.zip(pipe.socket()) else {
+            // SAFETY: the conditions are the same.
+            return unsafe { self.write(pipe) };
+        };
+        // SAFETY: as above.
+        let stride = unsafe { encoder.write(socket, payload, width) }?;
+        self.pieces.take_if(|_| stride.is_last);
+        Ok(stride.bytes)
     }
 }

@@ -20,7 +20,7 @@ use crate::shm::ShmDomain;
 use posted::Posted;
 use receiver::Receiver;
 use rsccl_core::schedule::Topology;
-use rsccl_core::{Completion, DeviceKind, Error, Kind, Rank, Symptom};
+use rsccl_core::{Completion, Compression, DeviceKind, Error, Kind, Rank, Symptom};
 use rsccl_net::tcp::{ConnectionManager, Link};
 use sender::Sender;
 use std::collections::BTreeMap;
@@ -36,6 +36,7 @@ pub struct Transfers {
     topology: Topology,
     domain: Arc<ShmDomain>,
     connections: Option<Arc<ConnectionManager>>,
+    compression: Compression,
     senders: BTreeMap<Rank, Sender>,
     /// The peers whose senders have work.
     sending: Vec<Rank>,
@@ -49,6 +50,7 @@ impl Transfers {
         topology: Topology,
         domain: Arc<ShmDomain>,
         connections: Option<Arc<ConnectionManager>>,
+        compression: Compression,
     ) -> Self {
         let neighbours = topology.neighbours().iter().enumerate();
         let receivers =
@@ -64,13 +66,14 @@ impl Transfers {
             topology,
             domain,
             connections,
+            compression,
         }
     }
 
     /// Takes charge of `transfer`, even if that reveals a fault.
     pub fn post(&mut self, transfer: Transfer, progress: &mut Progress) -> Result<(), Symptom> {
         if let (Kind::Send, Some(peer)) = (transfer.call.kind, transfer.call.peer()) {
-            let sender = self.senders.entry(peer).or_default();
+            let sender = self.senders.entry(peer).or_insert_with(|| Sender::new(self.compression));
             if sender.is_idle() {
                 self.sending.push(peer);
             }

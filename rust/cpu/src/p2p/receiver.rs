@@ -10,8 +10,12 @@ use crate::pipe::Pipe;
 use rsccl_core::schedule::{Span, calls_differ};
 use rsccl_core::{Kind, Rank, Signature, Symptom};
 use rsccl_net::tcp::Traffic;
+use rsccl_net::tcp::compression::Decoder;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+
+/// What one step reads of the sender's own memory.
+const LONGEST_READ: usize = 1 << 20;
 
 type Result<T, E = Symptom> = std::result::Result<T, E>;
 
@@ -26,8 +30,11 @@ pub struct Receiver {
     unmatched: BTreeMap<(i32, u64), (Label, Arrival)>,
     arrivals: u64,
     offers: usize,
-    /// Receives whose offers were accepted, in order.
-    accepted: VecDeque<(u64, Transfer)>,
+    /// Receives that read their messages from the sender's memory before they accept them, in order.
+    reading: VecDeque<Reading>,
+    /// Receives whose offers were accepted, in order, each with how much of it is filled.
+    accepted: VecDeque<(u64, Transfer, usize)>,
+    decoder: Decoder,
     answers: VecDeque<OutgoingFrame>,
     /// The share of the window that is taken, and the share that the sender has yet to get back.
     held: usize,
@@ -36,14 +43,22 @@ pub struct Receiver {
     pub ended: Option<io::Error>,
 }
 
+struct Reading {
+    id: u64,
+    addr: usize,
+    receive: Transfer,
+    filled: usize,
+}
+
 enum Target {
     Receive(Transfer),
+    Pieces(Transfer),
     Window(Label, Vec<u8>),
 }
 
 enum Arrival {
     Payload(Vec<u8>),
-    Offer(u64),
+    Offer { id: u64, addr: usize },
 }
 
 impl Receiver {
@@ -54,7 +69,9 @@ impl Receiver {
             unmatched: BTreeMap::new(),
             arrivals: 0,
             offers: 0,
+            reading: VecDeque::new(),
             accepted: VecDeque::new(),
+            decoder: Decoder::default(),
             answers: VecDeque::new(),
             held: 0,
             freed: 0,
@@ -67,10 +84,11 @@ impl Receiver {
 
     pub fn pending(&self) -> impl Iterator<Item = &Transfer> {
         let filling = match &self.filling {
-            Some((Target::Receive(receive), _)) => Some(receive),
+            Some((Target::Receive(receive) | Target::Pieces(receive), _)) => Some(receive),
             _ => None,
         };
-        self.accepted.iter().map(|(_, receive)| receive).chain(filling)
+        let reading = self.reading.iter().map(|reading| &reading.receive);
+        self.accepted.iter().map(|(_, receive, _)| receive).chain(filling).chain(reading)
     }
 
     pub fn is_needed(&self, posted: &Posted) -> bool {
@@ -119,8 +137,30 @@ impl Receiver {
             }
             self.write_answers(progress);
         }
+        self.read_senders_memory(progress);
         self.write_answers(progress);
         Ok(())
+    }
+
+    /// If a read is refused, the whole message comes through the pipe after all.
+    fn read_senders_memory(&mut self, progress: &mut Progress) {
+        let Some(Reading { addr, receive, filled, .. }) = self.reading.front_mut() else { return };
+        let (to, from) = (receive.buffer.window(*filled, LONGEST_READ), addr.wrapping_add(*filled));
+        // SAFETY: a pending receive's buffer is valid.
+        let has_read = self.pipe.remote_memory().is_some_and(|it| unsafe { it.read(to, from) });
+        *filled += to.len;
+        progress.moved = true;
+        if !has_read || *filled == receive.buffer.len {
+            let Reading { id, receive, .. } = self.reading.pop_front().expect("seen above");
+            self.accept(id, receive, has_read);
+        }
+    }
+
+    fn accept(&mut self, id: u64, receive: Transfer, has_read: bool) {
+        self.return_credit();
+        self.answers.push_back(OutgoingFrame::new(Frame::Accept { id, has_read }, Span::EMPTY));
+        let filled = if has_read { receive.buffer.len } else { 0 };
+        self.accepted.push_back((id, receive, filled));
     }
 
     fn step(&mut self, posted: &mut Posted, progress: &mut Progress) -> Result<bool, Stop> {
@@ -131,6 +171,15 @@ impl Receiver {
         };
         let place = match target {
             Target::Receive(receive) => receive.buffer,
+            Target::Pieces(receive) => {
+                let socket = self.pipe.socket().ok_or_else(malformed)?;
+                // SAFETY: a pending receive's buffer is valid.
+                let stride = unsafe { self.decoder.read(socket, receive.buffer) }?;
+                if !stride.is_last {
+                    return Ok(stride.bytes > 0);
+                }
+                Span::EMPTY
+            }
             Target::Window(_, bytes) => Span { addr: bytes.as_mut_ptr() as _, len: bytes.len() },
         };
         if *filled < place.len {
@@ -142,7 +191,9 @@ impl Receiver {
             }
         }
         match self.filling.take().expect("seen above").0 {
-            Target::Receive(receive) => progress.finish(receive, Some(self.peer)),
+            Target::Receive(receive) | Target::Pieces(receive) => {
+                progress.finish(receive, Some(self.peer))
+            }
             Target::Window(label, bytes) => {
                 self.on_arrival(label, Arrival::Payload(bytes), posted, progress)?;
             }
@@ -169,12 +220,19 @@ impl Receiver {
                     }
                 }
             }
-            Frame::Offer { label, id } if self.offers < MAX_OFFERS => {
+            Frame::Offer { label, id, addr } if self.offers < MAX_OFFERS => {
                 self.offers += 1;
-                return Ok(self.on_arrival(label, Arrival::Offer(id), posted, progress)?);
+                let offer = Arrival::Offer { id, addr: addr as usize };
+                return Ok(self.on_arrival(label, offer, posted, progress)?);
             }
-            Frame::Payload { id } if self.accepted.front().is_some_and(|next| next.0 == id) => {
-                Target::Receive(self.accepted.pop_front().expect("just seen").1)
+            Frame::Payload { id, is_in_pieces }
+                if self.accepted.front().is_some_and(|next| next.0 == id) =>
+            {
+                let (_, receive, filled) = self.accepted.pop_front().expect("just seen");
+                let is_in_pieces = is_in_pieces && filled < receive.buffer.len;
+                let target = if is_in_pieces { Target::Pieces } else { Target::Receive };
+                self.filling = Some((target(receive), filled));
+                return Ok(());
             }
             _ => return Err(malformed().into()),
         };
@@ -236,11 +294,12 @@ impl Receiver {
                 self.freed += label.cost();
                 progress.finish(receive, Some(self.peer));
             }
-            Arrival::Offer(id) => {
+            Arrival::Offer { id, addr } => {
                 self.offers -= 1;
-                self.return_credit();
-                self.answers.push_back(OutgoingFrame::new(Frame::Accept { id }, Span::EMPTY));
-                self.accepted.push_back((id, receive));
+                match addr != 0 && self.pipe.remote_memory().is_some_and(|it| it.is_readable()) {
+                    true => self.reading.push_back(Reading { id, addr, receive, filled: 0 }),
+                    false => self.accept(id, receive, false),
+                }
             }
         }
     }

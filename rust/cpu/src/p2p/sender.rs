@@ -3,8 +3,10 @@
 use super::frame::{EAGER_BYTES, Frame, FrameReader, MAX_OFFERS, OutgoingFrame, WINDOW, malformed};
 use super::transfer::{Progress, STEPS_PER_TURN, Transfer};
 use crate::pipe::Pipe;
-use rsccl_core::schedule::Span;
+use rsccl_core::Compression;
+use rsccl_core::schedule::{Sizes, Span};
 use rsccl_net::tcp::Traffic;
+use rsccl_net::tcp::compression::Encoder;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
@@ -26,9 +28,14 @@ pub struct Sender {
     has_low_water_mark: bool,
     window_used: usize,
     answers: FrameReader,
+    encoder: Encoder,
 }
 
 impl Sender {
+    pub fn new(compression: Compression) -> Self {
+        Self { encoder: Encoder::new(compression), ..Self::default() }
+    }
+
     pub fn push(&mut self, send: Transfer) {
         self.unannounced.push_back(send);
     }
@@ -75,7 +82,9 @@ impl Sender {
         for _ in 0..STEPS_PER_TURN {
             let Some((frame, _)) = self.outgoing.front_mut() else { break };
             // SAFETY: a pending send's buffer is valid.
-            let written @ 1.. = (unsafe { frame.write(pipe) })? else { break };
+            let written @ 1.. = (unsafe { frame.write_with(pipe, &mut self.encoder) })? else {
+                break;
+            };
             self.written += written as u64;
             progress.moved = true;
             if frame.is_written() {
@@ -122,9 +131,12 @@ impl Sender {
         } else {
             let id = self.next_offer;
             self.next_offer += 1;
+            let is_near = self.pipe.as_ref().is_some_and(|pipe| pipe.remote_memory().is_some());
+            let may_be_read = is_near && send.buffer.len > Sizes::TUNED.read_above;
+            let addr = if may_be_read { send.buffer.addr as u64 } else { 0 };
             self.offered.insert(id, send);
-            self.outgoing
-                .push_back((OutgoingFrame::new(Frame::Offer { label, id }, Span::EMPTY), None));
+            let offer = Frame::Offer { label, id, addr };
+            self.outgoing.push_back((OutgoingFrame::new(offer, Span::EMPTY), None));
         }
         Ok(())
     }
@@ -134,9 +146,17 @@ impl Sender {
         while let Some(answer) = self.answers.next(pipe)? {
             progress.moved = true;
             match answer {
-                Frame::Accept { id } => {
+                Frame::Accept { id, has_read } => {
                     let send = self.offered.remove(&id).ok_or_else(malformed)?;
-                    let frame = OutgoingFrame::new(Frame::Payload { id }, send.buffer);
+                    let payload = if has_read { Span::EMPTY } else { send.buffer };
+                    let plan =
+                        |socket| self.encoder.plan(Some(socket), send.call.dtype, payload.len);
+                    let frame = match pipe.socket().and_then(plan) {
+                        Some(width) => OutgoingFrame::in_pieces(id, payload, width),
+                        None => {
+                            OutgoingFrame::new(Frame::Payload { id, is_in_pieces: false }, payload)
+                        }
+                    };
                     self.outgoing.push_back((frame, Some(send)));
                     if self.offered.is_empty() {
                         break;

@@ -3,7 +3,7 @@ use rsccl_core::{Done, Op};
 use std::time::Duration;
 
 /// Empty, eager, the longest eager, offered, and longer than any buffer.
-const COUNTS: [usize; 5] = [0, 2, 8192, 8193, 1_500_001];
+const COUNTS: [usize; 5] = [0, 2, 16_384, 16_385, 1_500_001];
 
 #[test]
 fn everyone_exchanges_with_everyone_and_itself_in_one_batch() {

@@ -1,23 +1,26 @@
 //! The messages of collectives: an envelope, then the payload.
 //!
 //! A receiver knows what it expects, reads just that much, straight into place, and compares the
-//! envelopes. No length from the wire is ever acted on.
+//! envelopes. Only a long payload may come [compressed](super::compression), so the receiver reads
+//! its header first.
 
+use super::compression::{Decoder, Encoder, Stride, Width};
 use super::{ConnectionManager, Link, Socket, Traffic};
-use rsccl_core::Rank;
 use rsccl_core::schedule::{Envelope, Fault, PackedSignature, Span, Step};
+use rsccl_core::{Compression, DType, Rank};
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 
-/// An envelope as little-endian words, padded to a cache line. The kernel copies a payload up to
-/// twice as slowly when the header shifts it by part of a line.
+/// An envelope as little-endian words, then whether the payload is in pieces, padded to a cache line.
+/// The kernel copies a payload up to twice as slowly when the header shifts it by part of a line.
 type Header = [u64; 8];
 const HEADER: usize = size_of::<Header>();
 
 pub struct Messages {
     rank: Rank,
     connections: Arc<ConnectionManager>,
+    compression: Compression,
     peers: BTreeMap<Rank, Peer>,
     /// The peers for which anything is queued.
     busy: Vec<Rank>,
@@ -28,6 +31,8 @@ struct Peer {
     socket: Option<Socket>,
     sends: Queue,
     receives: Queue,
+    encoder: Encoder,
+    decoder: Decoder,
 }
 
 #[derive(Default)]
@@ -41,19 +46,35 @@ struct Message {
     envelope: Envelope,
     header: Header,
     payload: Span,
+    framing: Framing,
+}
+
+/// How a payload follows its header.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Framing {
+    Whole,
+    /// The header will say.
+    Unknown,
+    Encoded(Width),
+    Decoded,
 }
 
 impl Messages {
-    pub fn new(rank: Rank, connections: Arc<ConnectionManager>) -> Self {
-        Self { rank, connections, peers: BTreeMap::new(), busy: Vec::new() }
+    pub fn new(rank: Rank, connections: Arc<ConnectionManager>, compression: Compression) -> Self {
+        Self { rank, connections, compression, peers: BTreeMap::new(), busy: Vec::new() }
     }
 
-    pub fn send(&mut self, peer: Rank, envelope: Envelope, addr: usize) {
-        self.peer(peer).sends.push(envelope, addr);
+    pub fn send(&mut self, peer: Rank, envelope: Envelope, addr: usize, dtype: DType) {
+        let Peer { socket, sends, encoder, .. } = self.peer(peer);
+        let width = encoder.plan(socket.as_ref(), dtype, envelope.bytes as usize);
+        sends.push(envelope, addr, width.map_or(Framing::Whole, Framing::Encoded));
     }
 
     pub fn receive(&mut self, peer: Rank, envelope: Envelope, addr: usize) {
-        self.peer(peer).receives.push(envelope, addr);
+        let is_whole =
+            self.compression == Compression::Off || envelope.bytes < Encoder::SHORTEST as u64;
+        let framing = if is_whole { Framing::Whole } else { Framing::Unknown };
+        self.peer(peer).receives.push(envelope, addr, framing);
     }
 
     pub fn is_idle(&self) -> bool {
@@ -77,16 +98,26 @@ impl Messages {
                 let link = self.connections.link(Link::Collectives(rank), self.rank < rank);
                 peer.socket = link.map_err(|detail| Fault::LinkLost(rank, detail))?;
             }
-            let Peer { socket: Some(socket), sends, receives } = peer else { continue };
+            let Peer { socket: Some(socket), sends, receives, encoder, decoder } = peer else {
+                continue;
+            };
             let lost = |cause: io::Error| Fault::LinkLost(rank, cause.to_string());
-            if !sends.is_empty() {
-                // SAFETY: the caller vouches for the payloads, and the headers are the queue's.
+            if let Some((payload, Framing::Encoded(width))) = sends.in_pieces() {
+                // SAFETY: the caller vouches for the payloads.
+                let stride = unsafe { encoder.write(socket, payload, width) }.map_err(lost)?;
+                moved += sends.pass_pieces(stride);
+            } else if !sends.is_empty() {
+                // SAFETY: as above, and the headers are the queue's.
                 let bytes =
                     sends.with_spans(|spans| unsafe { socket.write(spans) }).map_err(lost)?;
                 sends.pass(bytes, |_| Ok(()))?;
                 moved += bytes;
             }
-            if !receives.is_empty() {
+            if let Some((payload, _)) = receives.in_pieces() {
+                // SAFETY: as above.
+                let stride = unsafe { decoder.read(socket, payload) }.map_err(lost)?;
+                moved += receives.pass_pieces(stride);
+            } else if !receives.is_empty() {
                 // SAFETY: as above.
                 let bytes =
                     receives.with_spans(|spans| unsafe { socket.read(spans) }).map_err(lost)?;
@@ -107,7 +138,8 @@ impl Messages {
     }
 
     fn peer(&mut self, rank: Rank) -> &mut Peer {
-        let peer = self.peers.entry(rank).or_default();
+        let fresh = || Peer { encoder: Encoder::new(self.compression), ..Peer::default() };
+        let peer = self.peers.entry(rank).or_insert_with(fresh);
         if peer.is_idle() {
             self.busy.push(rank);
         }
@@ -126,32 +158,53 @@ impl Queue {
         self.messages.is_empty()
     }
 
-    fn push(&mut self, envelope: Envelope, addr: usize) {
+    fn push(&mut self, envelope: Envelope, addr: usize, framing: Framing) {
         let Envelope { signature: PackedSignature([codes, count, splits]), bytes } = envelope;
-        let header = [codes, count, splits, bytes, 0, 0, 0, 0].map(u64::to_le);
+        let is_in_pieces = matches!(framing, Framing::Encoded(_)).into();
+        let header = [codes, count, splits, bytes, is_in_pieces, 0, 0, 0].map(u64::to_le);
         self.messages.push_back(Message {
             envelope,
             header,
             payload: Span { addr, len: bytes as _ },
+            framing,
         });
     }
 
-    /// Calls `transfer` with what is next on the wire.
+    /// The payload that is next on the wire, if it travels in pieces.
+    fn in_pieces(&self) -> Option<(Span, Framing)> {
+        let first = self.messages.front().filter(|_| self.passed == HEADER)?;
+        (first.framing != Framing::Whole).then_some((first.payload, first.framing))
+    }
+
+    fn pass_pieces(&mut self, stride: Stride) -> usize {
+        if stride.is_last {
+            self.messages.pop_front();
+            self.passed = 0;
+        }
+        stride.bytes
+    }
+
+    /// Calls `transfer` with what is next on the wire, up to any payload that may be in pieces.
     fn with_spans<R>(&mut self, transfer: impl FnOnce(&[Span]) -> R) -> R {
         let (mut spans, mut skip) = ([Span::EMPTY; Socket::MAX_SPANS], self.passed);
+        let mut used = 0;
         for (pair, message) in spans.chunks_exact_mut(2).zip(&mut self.messages) {
             let header = Span { addr: &raw mut message.header as usize, len: HEADER };
             pair[0] = header.window(skip, usize::MAX);
+            used += 2;
+            if message.framing != Framing::Whole {
+                break;
+            }
             pair[1] = message.payload.window(skip.saturating_sub(HEADER), usize::MAX);
             skip = 0;
         }
-        transfer(&spans[..Socket::MAX_SPANS.min(2 * self.messages.len())])
+        transfer(&spans[..used])
     }
 
     /// Notes that `bytes` have passed, and shows `check` each message whose header has.
-    fn pass(&mut self, bytes: usize, check: impl Fn(&Message) -> Step) -> Step {
+    fn pass(&mut self, bytes: usize, check: impl Fn(&mut Message) -> Step) -> Step {
         self.passed += bytes;
-        while let Some(message) = self.messages.front().filter(|_| self.passed >= HEADER) {
+        while let Some(message) = self.messages.front_mut().filter(|_| self.passed >= HEADER) {
             check(message)?;
             let Some(beyond) = self.passed.checked_sub(HEADER + message.payload.len) else { break };
             self.passed = beyond;
@@ -162,13 +215,20 @@ impl Queue {
 }
 
 impl Message {
-    fn check(&self, receiver: Rank, sender: Rank) -> Step {
-        let [codes, count, splits, bytes, ..] = self.header.map(u64::from_le);
+    /// Compares the header that has come with the envelope, and takes the framing from it.
+    fn check(&mut self, receiver: Rank, sender: Rank) -> Step {
+        let [codes, count, splits, bytes, is_in_pieces, ..] = self.header.map(u64::from_le);
         self.envelope.check(
             receiver,
             sender,
             Envelope { signature: PackedSignature([codes, count, splits]), bytes },
-        )
+        )?;
+        self.framing = match (is_in_pieces, self.framing) {
+            (0, _) => Framing::Whole,
+            (1, Framing::Unknown) => Framing::Decoded,
+            _ => return Err(Fault::LinkLost(sender, "it sent a malformed message".into()).into()),
+        };
+        Ok(())
     }
 }
 
@@ -200,6 +260,7 @@ mod tests {
             queue.push(
                 Envelope { signature, bytes: payload.len() as u64 },
                 payload.as_mut_ptr() as _,
+                Framing::Whole,
             );
         }
         queue
@@ -225,7 +286,7 @@ mod tests {
         }
 
         #[test]
-        fn no_changed_envelope_is_accepted(flip in 0..size_of::<Envelope>(), len in 0..50usize) {
+        fn no_changed_envelope_is_accepted(flip in 0..=size_of::<Envelope>(), len in 0..50usize) {
             let (mut sent, mut received) = ([vec![1; len]], [vec![0; len]]);
             let (mut sends, mut receives) = (queue(&mut sent), queue(&mut received));
             prop_assert!(relay(&mut sends, &mut receives, HEADER, Some(flip)).is_err());

@@ -4,6 +4,7 @@
 //! makes connections, and wakes drivers that have gone to sleep on a socket. A GPU cannot drive a
 //! socket, so it has [`Pumps`] do that.
 
+pub mod compression;
 mod manager;
 mod messages;
 mod network;

@@ -95,6 +95,18 @@ impl Socket {
         self.queued(libc::SIOCOUTQNSD as _) as u64
     }
 
+    /// How many bytes the peer's host has acknowledged, and how many a second of late. Both are zero
+    /// where the kernel does not tell.
+    pub fn deliveries(&self) -> (u64, u64) {
+        // `tcp_info` up to `tcpi_delivery_rate`, which is beyond the end of libc's.
+        let mut info = [0_u64; 21];
+        let (fd, mut len) = (self.stream.as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+        let place = info.as_mut_ptr().cast();
+        // SAFETY: it stores at most `len` bytes.
+        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, place, &raw mut len) };
+        (info[15], info[20])
+    }
+
     /// With a mark, the socket is writable only when no more than that is untransmitted.
     pub fn set_low_water_mark(&self, mark: Option<u64>) {
         // The kernel wakes a writer below half of the option; zero restores its default. If this
