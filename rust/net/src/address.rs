@@ -36,12 +36,18 @@ struct Master {
     source: IpAddr,
 }
 
-static HINT: Mutex<Option<String>> = Mutex::new(None);
+/// The inner `None` says that there is no master.
+static HINT: Mutex<Option<Option<String>>> = Mutex::new(None);
 
 /// Names the host of the rendezvous store. It takes precedence over `MASTER_ADDR`, which is absent
 /// or stale when a job starts from a `tcp://` address.
 pub fn hint_master(host: &str) {
-    *HINT.lock() = Some(host.to_owned()).filter(|host| !host.is_empty());
+    *HINT.lock() = Some(host.to_owned()).filter(|host| !host.is_empty()).map(Some);
+}
+
+/// Makes the choice without any master, whatever `MASTER_ADDR` says.
+pub fn ignore_master() {
+    *HINT.lock() = Some(None);
 }
 
 /// The address of `RSCCL_SOCKET_IFNAME`, else of `GLOO_SOCKET_IFNAME`, else the one that routes to
@@ -53,7 +59,10 @@ pub fn local_address() -> Result<LocalAddress> {
     let wishes = Wishes {
         interfaces: setting(&["RSCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"]),
         filter: setting(&["NCCL_SOCKET_IFNAME"]).map(|(_, filter)| filter),
-        master: HINT.lock().clone().or_else(|| setting(&["MASTER_ADDR"]).map(|(_, host)| host)),
+        master: HINT
+            .lock()
+            .clone()
+            .unwrap_or_else(|| setting(&["MASTER_ADDR"]).map(|(_, host)| host)),
         machine: machine_id(),
     };
     if let Some((_, address)) = LAST.lock().as_ref().filter(|(known, _)| *known == wishes) {
