@@ -7,6 +7,7 @@ import contextlib
 import os
 import shutil
 import socket
+import struct
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
@@ -17,6 +18,8 @@ import torch.multiprocessing
 
 LOOPBACK = "127.0.0.1"
 MPS_CONTROL = "nvidia-cuda-mps-control"
+# Where Linux's `tcp_info` counts the bytes that the peer has acknowledged.
+BYTES_ACKED = struct.Struct("=120xQ")
 
 
 def gpu_count() -> int:
@@ -53,11 +56,14 @@ def shared_gpu_environment(rank: int) -> dict[str, str]:
     """The variables that let `rank` use a GPU that other ranks use too.
 
     NCCL refuses two ranks on one GPU unless they seem to be on different hosts, so it is told
-    that they are, and talks over loopback. rsccl is told the truth.
+    that they are, and talks over loopback. rsccl is told the truth, unless its own link between
+    hosts is asked for.
     """
-    host = socket.gethostname()
+    host, apart = socket.gethostname(), f"{socket.gethostname()}-rank{rank}"
+    if os.environ.get("RSCCL_NETWORK_TRANSPORT") == "tcp":
+        host = apart
     return {
-        "NCCL_HOSTID": f"{host}-rank{rank}",
+        "NCCL_HOSTID": apart,
         "NCCL_SOCKET_IFNAME": "lo",
         "NCCL_IB_DISABLE": "1",
         "RSCCL_HOST_ID": os.environ.get("RSCCL_HOST_ID", host),
@@ -81,6 +87,18 @@ def mps() -> Iterator[dict[str, str]]:
             yield client
         finally:
             subprocess.run([MPS_CONTROL], input=b"quit\n", env=environment, timeout=60)
+
+
+def bytes_sent() -> int:
+    """What the kernel has sent on this process's TCP connections."""
+    total = 0
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            connection = socket.socket(fileno=int(name))
+            stack.callback(connection.detach)
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, BYTES_ACKED.size)
+            total += BYTES_ACKED.unpack(info)[0]
+    return total
 
 
 RankMain = Callable[[int, argparse.Namespace], None]

@@ -29,6 +29,8 @@ def started(launch, size=2, timeout=None, env=RAISE, path="nccl", **how):
     if path == "mailboxes":
         ranks = launch(size, env=env, **how)
         ranks.run(take_first_gpu)
+    elif path == "tcp":
+        ranks = launch(size, "cuda", env=env, hosts=range(size), **how)
     else:
         ranks = launch(size, "cuda", env={**env, **SETTINGS.get(path, {})}, **how)
     ranks.run(warm_up, timeout)

@@ -1,7 +1,7 @@
 import pytest
 
 
-@pytest.fixture(params=["nccl", "kernel", "mailboxes", "peer", "host"])
+@pytest.fixture(params=["nccl", "kernel", "mailboxes", "peer", "host", "tcp"])
 def path(request):
     """What carries the all-reduce."""
     return request.param

@@ -77,6 +77,11 @@ def test_each_replay_communicates_anew_on_a_shared_gpu(shared_gpu, call):
     assert shared_gpu(2).run(_replay, call) == [[{11}, {22}, {33}]] * 2
 
 
+@pytest.mark.parametrize("call", [_blocking, _async, _gathered, _emulated, _exchanged])
+def test_each_replay_communicates_anew_over_tcp(ranks, call):
+    assert ranks(2, "cuda", hosts=(0, 1)).run(_replay, call) == [[{11}, {22}, {33}]] * 2
+
+
 def _barrier_in_capture(me):
     tensor = _blocking(me, torch.ones(1, device="cuda"))
     graph = torch.cuda.CUDAGraph()

@@ -13,17 +13,17 @@ class Pools:
         self._gpu_environment = gpu_environment
         self._pools = {}
 
-    def __call__(self, size, device="cpu", backend="rsccl", *, env=None, fresh=False):
+    def __call__(self, size, device="cpu", backend="rsccl", *, env=None, fresh=False, hosts=None):
         """With `backend=None` the ranks have no group, whatever their last user left behind."""
         env = {**(self._gpu_environment if device == "cuda" else {}), **(env or {})}
-        key = (device, size, backend, fresh, *sorted(env.items()))
+        key = (device, size, backend, fresh, hosts, *sorted(env.items()))
         ranks = self._pools.pop(key, None)
         if ranks is not None and ranks.failed:
             ranks.kill()
             ranks = None
         if ranks is None:
             self._make_room(size, device)
-            ranks = Ranks(size, device, backend, env=env, fresh=fresh)
+            ranks = Ranks(size, device, backend, env=env, fresh=fresh, hosts=hosts)
         self._pools[key] = ranks
         if backend is None:
             ranks.reset()

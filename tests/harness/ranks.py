@@ -33,7 +33,8 @@ class Ranks:
 
     `env` is a dict, or a function from rank to dict. Variables that `import torch` reads need
     `fresh=True`, which starts new interpreters (seconds each) instead of forking. `timeout` is
-    the default group's, in seconds. The test's process holds the store.
+    the default group's, in seconds. The test's process holds the store. With `hosts`, each rank
+    poses as on the host of that number, and rsccl's TCP link joins them.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Ranks:
         timeout=60,
         fresh=False,
         set_device=True,
+        hosts=None,
     ):
         self.size = size
         self.failed = False
@@ -58,6 +60,9 @@ class Ranks:
         try:
             for rank in range(size):
                 environment, place = self._place(rank, device)
+                if hosts:
+                    environment["RSCCL_HOST_ID"] = f"host{hosts[rank]}"
+                    environment["RSCCL_NETWORK_TRANSPORT"] = "tcp"
                 environment.update((env(rank) if callable(env) else env) or {})
                 me = inside.Rank(rank, size, place, backend, timedelta(seconds=timeout))
                 ours, theirs = context.Pipe()

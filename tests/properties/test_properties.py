@@ -193,6 +193,13 @@ def test_it_matches_the_reference_in_rsccls_own_kernels(ranks, link, collective)
     _check(ranks(3, "cuda", env={"RSCCL_LOCAL_TRANSPORT": link}), "cuda", collective)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("collective", COLLECTIVES)
+@pytest.mark.parametrize("hosts", [(0, 1), (0, 1, 2), (0, 1, 0)], ids=str)
+def test_it_matches_the_reference_over_tcp(ranks, hosts, collective):
+    _check(ranks(len(hosts), "cuda", hosts=hosts), "cuda", collective)
+
+
 def _check(ranks, device, collective):
     first = ((SEED * 10 + ranks.size) * 100 + COLLECTIVES.index(collective)) * 100_000
     seeds = range(first, first + TRIALS[device])

@@ -20,6 +20,7 @@ pub mod rank_order;
 mod relay;
 mod ring;
 mod rms_norm;
+mod through_nccl;
 mod two_shot;
 
 pub use batch::Batch;

@@ -37,9 +37,15 @@ impl Algorithm for Quantized {
 
     fn launch(&self, launcher: &Launcher, op: &Op, scratch: Option<usize>) -> Result<()> {
         let Member { rank, size, .. } = launcher.member;
+        let convert = &|job: &Conversion| launcher.run_kernel(kernel(job), job);
+        if let Some(launched) =
+            launcher.links.outermost().launch_quantized(launcher.stream, op, convert)
+        {
+            return launched;
+        }
         let mut stages = Plan::new(op, rank, size, ROW).stages(scratch.unwrap_or_default());
         stages.try_for_each(|stage| match stage {
-            Stage::Convert(conversion) => launcher.run_kernel(kernel(&conversion), &conversion),
+            Stage::Convert(conversion) => convert(&conversion),
             Stage::Move(bytes) => {
                 let mut steps = Steps::new();
                 launcher.plan_move(&bytes, None, &mut steps)?;

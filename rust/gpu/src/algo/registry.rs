@@ -2,7 +2,7 @@
 
 use super::algorithm::Algorithm;
 use crate::device::Module;
-use crate::link::{mailbox, queues};
+use crate::link::{mailbox, queues, tcp};
 use crate::sys::{Compiler, Nvrtc};
 use rsccl_core::{AlgorithmName, DType, Op, Result};
 use std::sync::LazyLock;
@@ -12,6 +12,7 @@ static REGISTRY: &[&dyn Algorithm] = &[
     &super::rank_order::RankOrder,
     &super::quantized::Quantized,
     &super::rms_norm::SumRmsNorm,
+    &super::through_nccl::ThroughNccl,
     &super::ring::RING,
     &super::gather_sum::GATHER_SUM,
     &super::broadcast_sum::BROADCAST_SUM,
@@ -65,7 +66,7 @@ pub fn is_deterministic(name: AlgorithmName) -> bool {
 /// Compiles every source for each type that it is used with, and returns how many modules that is.
 /// It needs NVRTC, but no GPU.
 pub fn compile_kernels(capability: i32, ranks: usize) -> Result<usize> {
-    let others = [&mailbox::SOURCE, &queues::SOURCE, &super::rms_norm::ALONE];
+    let others = [&mailbox::SOURCE, &queues::SOURCE, &tcp::job::SOURCE, &super::rms_norm::ALONE];
     let sources = REGISTRY.iter().filter_map(|it| it.source()).chain(others);
     let modules = sources.flat_map(|source| {
         let dtypes = DType::ALL.iter().filter(move |dtype| (source.takes)(**dtype));

@@ -5,11 +5,13 @@ use super::native::Native;
 use super::quantized::Quantized;
 use super::rank_order::RankOrder;
 use super::rms_norm::SumRmsNorm;
+use super::through_nccl::ThroughNccl;
 use super::untuned::Untuned;
 use super::{registry, tuning};
-use crate::bootstrap::{Bootstrap, LinkKind, Member, MemoryKind, Topology};
+use crate::bootstrap::{Bootstrap, LinkKind, MOST_HOSTS, Member, MemoryKind, Topology};
+use crate::device::is_float;
 use crate::link::program;
-use rsccl_core::{AlgorithmName, Kind, LocalTransport, Op, Result, Table, TunedLink};
+use rsccl_core::{AlgorithmName, Kind, LocalTransport, Op, ReduceOp, Result, Table, TunedLink};
 
 pub struct Selector {
     /// Reductions must add in rank order, which NCCL does not.
@@ -21,6 +23,8 @@ pub struct Selector {
     pub memory: MemoryKind,
     /// Present where rsccl's kernels are the default.
     untuned: Option<Untuned>,
+    /// Present where TCP joins the hosts, with whether its kernels may add up floats.
+    tcp_sums: Option<bool>,
     table: Option<Table>,
 }
 
@@ -57,7 +61,12 @@ impl Selector {
         // There, they beat NCCL at any size.
         let shares_openly = shares_gpu && topology.local().is_ok_and(|it| it.shares_openly);
         let prefers_kernels = has_only_peer_link || shares_openly && asked != LocalTransport::Nccl;
+        // Over two levels, the order of a sum is that of the hosts and not of the ranks.
+        let tcp_sums = topology.network.as_ref().map(|it| {
+            it.hosts.domains() <= MOST_HOSTS && (!deterministic || it.hosts.widest() == 1)
+        });
         Self {
+            tcp_sums,
             deterministic,
             lacks_nccl: !topology.uses(LinkKind::Nccl),
             has_only_peer_link,
@@ -74,6 +83,7 @@ impl Selector {
         let auto = || self.preferred(op, member.size).unwrap_or_else(|| self.plain(op, member));
         let reason = match op.algorithm {
             AlgorithmName::AUTO => return Ok(auto()),
+            AlgorithmName::NCCL if self.has_nccl_beside_tcp(op, member) => return Ok(&ThroughNccl),
             AlgorithmName::NCCL if !self.lacks_nccl => return Ok(self.plain(op, member)),
             AlgorithmName::NCCL => "the ranks share a GPU, or the local transport is not NCCL",
             name => match registry::find(name).expect("the engine checked the name") {
@@ -87,9 +97,12 @@ impl Selector {
     /// The algorithm for `op` among those that need nothing but the channel's links.
     #[inline]
     pub fn plain(&self, op: &Op, member: &Member) -> &'static dyn Algorithm {
-        let link_reduces = || match self.has_only_peer_link {
-            true => program::reduces(op),
-            false => !self.deterministic && Native::reduces(op, member),
+        let link_reduces = || match self.tcp_sums {
+            Some(sums) => {
+                sums && is_float(op.dtype) && matches!(op.reduce, ReduceOp::Sum | ReduceOp::Avg)
+            }
+            None if self.has_only_peer_link => program::reduces(op),
+            None => !self.deterministic && Native::reduces(op, member),
         };
         if op.codec.is_lossy() {
             &Quantized
@@ -102,6 +115,13 @@ impl Selector {
 
     pub fn sends_over_peer_link(&self) -> bool {
         self.preferred(&Op { kind: Kind::Send, ..Op::barrier() }, 2).is_some()
+    }
+
+    fn has_nccl_beside_tcp(&self, op: &Op, member: &Member) -> bool {
+        self.tcp_sums.is_some()
+            && !self.lacks_nccl
+            && op.kind.reduces()
+            && Native::reduces(op, member)
     }
 
     fn has_memory_for(&self, algorithm: &dyn Algorithm) -> bool {

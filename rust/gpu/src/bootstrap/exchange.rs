@@ -3,11 +3,13 @@
 use super::holdings::Holdings;
 use crate::device::Device;
 use rsccl_core::{Error, Rank, Result, SideChannel};
+use rsccl_net::Secret;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::time::Duration;
 
 const ASK_EVERY: Duration = Duration::from_millis(20);
+const VALUES_A_MESSAGE: usize = 128;
 
 /// This rank's place among a channel's ranks.
 #[derive(Clone, Copy)]
@@ -26,6 +28,8 @@ pub struct Bootstrap<'a> {
     pub side_channel: &'a dyn SideChannel,
     /// The group's. Memory that is made for a link enters itself there.
     pub holdings: &'a Holdings,
+    /// The group's, which a connection proves that it knows.
+    pub secret: &'a Secret,
     /// Equal on all ranks, and used for nothing else.
     pub key: String,
     /// Asked now and then during a wait. An error ends it.
@@ -94,6 +98,29 @@ impl Bootstrap<'_> {
         }
         let value = make()?;
         self.send(None, topic, &value).map(|()| value)
+    }
+
+    /// Every rank's value on the first, and none on the others.
+    pub fn collect<T: Serialize + DeserializeOwned>(&self, topic: &str, own: T) -> Result<Vec<T>> {
+        if self.member.rank != 0 {
+            return self.send(Some(0), topic, &own).map(|()| Vec::new());
+        }
+        let others = (1..self.member.size).map(|rank| self.receive(rank, topic));
+        [Ok(own)].into_iter().chain(others).collect()
+    }
+
+    /// Every rank's value, by way of the first.
+    pub fn gather_many<T: Serialize + DeserializeOwned + Clone>(
+        &self,
+        topic: &str,
+        own: T,
+    ) -> Result<Vec<T>> {
+        let (collected, size, mut all) = (self.collect(topic, own)?, self.member.size, Vec::new());
+        for first in (0..size).step_by(VALUES_A_MESSAGE) {
+            let some = || Ok(collected[first..size.min(first + VALUES_A_MESSAGE)].to_vec());
+            all.extend(self.broadcast(&format!("{topic}/{first}"), some)?);
+        }
+        Ok(all)
     }
 
     /// Every rank's value. It is for few ranks, since each tells every other.

@@ -2,7 +2,8 @@
 
 use super::exchange::Bootstrap;
 use super::local::LocalTopology;
-use rsccl_core::{Error, LocalTransport, MOST_PEERS, Result};
+use super::network::NetworkTopology;
+use rsccl_core::{Error, LocalTransport, MOST_PEERS, Paths, Result};
 use std::collections::HashSet;
 use std::fmt;
 use strum::Display;
@@ -25,6 +26,8 @@ pub enum LinkKind {
     Peer,
     #[strum(to_string = "pinned host memory")]
     Host,
+    #[strum(to_string = "TCP")]
+    Tcp,
 }
 
 /// Equal on every rank.
@@ -33,6 +36,10 @@ pub struct Topology {
     pub levels: Vec<(Level, LinkKind)>,
     /// Known if the ranks are few and on one host.
     local: Option<LocalTopology>,
+    /// Present where TCP joins the hosts. It is then the only link of `levels` that calls use.
+    pub network: Option<NetworkTopology>,
+    /// With that, the topology of this rank's host alone, if it has several ranks. Hosts may differ.
+    pub host: Option<Box<Topology>>,
 }
 
 impl Topology {
@@ -41,8 +48,15 @@ impl Topology {
         bootstrap: &Bootstrap,
         hosts: &[u32],
         ranks_on_host: usize,
-        asked: LocalTransport,
+        paths: Paths,
     ) -> Result<Self> {
+        if hosts.iter().any(|host| *host != hosts[0])
+            && let Some(network) =
+                NetworkTopology::discover(bootstrap, hosts, ranks_on_host, paths)?
+        {
+            return Self::over_tcp(bootstrap, network, paths);
+        }
+        let asked = paths.local;
         let is_local = hosts.len() <= MOST_PEERS && hosts.iter().all(|host| *host == hosts[0]);
         let local =
             is_local.then(|| LocalTopology::discover(bootstrap, ranks_on_host)).transpose()?;
@@ -52,6 +66,16 @@ impl Topology {
             ));
         }
         Ok(Self::of(hosts, local, asked))
+    }
+
+    fn over_tcp(bootstrap: &Bootstrap, network: NetworkTopology, paths: Paths) -> Result<Self> {
+        let ranks = network.hosts.neighbours();
+        let (bootstrap, hosts) = (&bootstrap.among(ranks), &vec![0; ranks.len()]);
+        let discover = || Self::discover(bootstrap, hosts, network.ranks_on_host, paths);
+        let host = (ranks.len() > 1).then(discover).transpose()?.map(Box::new);
+        let kinds = network.has_nccl.then_some(LinkKind::Nccl).into_iter().chain([LinkKind::Tcp]);
+        let levels = kinds.map(|kind| (Level::Network, kind)).collect();
+        Ok(Self { levels, local: None, network: Some(network), host })
     }
 
     pub fn of(hosts: &[u32], local: Option<LocalTopology>, asked: LocalTransport) -> Self {
@@ -70,7 +94,7 @@ impl Topology {
         if host_count > 1 {
             levels.push((Level::Network, LinkKind::Nccl));
         }
-        Self { levels, local }
+        Self { levels, local, network: None, host: None }
     }
 
     pub fn uses(&self, kind: LinkKind) -> bool {
@@ -86,6 +110,10 @@ impl Topology {
 
 impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.network.is_some() {
+            self.host.iter().try_for_each(|host| write!(f, "{host} and "))?;
+            return write!(f, "{} {}", LinkKind::Tcp, Level::Network);
+        }
         let levels: Vec<_> = self.levels.iter().map(|(at, kind)| format!("{kind} {at}")).collect();
         f.write_str(&levels.join(" and "))
     }

@@ -37,22 +37,17 @@ fn connect(channel: &Channel, origin: &Origin) -> Result<()> {
 
     let pair = channel.peer.map(|peer| [group.hosts[group.rank], group.hosts[peer]]);
     let hosts = pair.as_ref().map_or(&group.hosts[..], |pair| &pair[..member.size]);
-    let topology = Topology::discover(
-        &bootstrap,
-        hosts,
-        group.devices.ranks_on_host(),
-        group.config.paths.local,
-    )?;
+    let Config { deterministic, paths, .. } = group.config;
+    let topology = Topology::discover(&bootstrap, hosts, group.devices.ranks_on_host(), paths)?;
     let topology = channel.topology.get_or_init(|| topology);
     if pair.is_none() {
         tracing::debug!("CUDA tensors move over {topology}");
     }
-    let Config { deterministic, paths, .. } = group.config;
     let selector = Selector::agree(&bootstrap, topology, deterministic, paths.local)?;
     let selector = channel.selector.get_or_init(|| selector);
 
     let config = &group.config.nccl;
-    let links = Links::connect(&bootstrap, topology, || match origin {
+    let links = Links::connect(&bootstrap, topology, config, &|| match origin {
         Origin::Split { parent, color } => {
             parent.with_comm(|parent| NcclLink::split(member, parent, *color, config))
         }

@@ -33,6 +33,7 @@ pub struct GroupContext {
     pub rank: Rank,
     /// Each rank's host.
     pub hosts: Vec<u32>,
+    pub secret: rsccl_net::Secret,
     pub regions: Regions,
     pub config: Config,
     pub devices: &'static Devices,

@@ -127,7 +127,15 @@ impl Channel {
     ) -> Bootstrap<'a> {
         let (side_channel, key) = (&*self.group.side_channel, format!("{}/{topic}", self.key));
         let holdings = &self.group.regions.holdings;
-        Bootstrap { member: self.member, subset: None, side_channel, holdings, key, keep_waiting }
+        Bootstrap {
+            member: self.member,
+            subset: None,
+            side_channel,
+            holdings,
+            secret: &self.group.secret,
+            key,
+            keep_waiting,
+        }
     }
 
     /// Starts to use `links`. Gives them back if they came too late.

@@ -98,7 +98,7 @@ fn end(channel: &Channel, ending: Ending) -> Result<()> {
         return Ok(());
     };
     if is_in_use {
-        unless_exiting(|| links.each(|link| link.abort_in_use(&vacate)))?;
+        unless_exiting(|| links.abort_in_use(&vacate))?;
     } else if ending == Ending::Abort {
         unless_exiting(|| links.each(|link| link.abort()))?;
     }

@@ -1,8 +1,12 @@
 //! What a channel asks of a link.
 
 use crate::sys::{Comm, Step, Stream};
-use rsccl_core::{Rank, Result, Signature, Symptom};
+use rsccl_core::quantized::Conversion;
+use rsccl_core::{Op, Rank, Result, Signature, Symptom};
 use std::any::Any;
+
+/// Enqueues a kernel of a lossy codec.
+pub type Convert<'a> = &'a dyn Fn(&Conversion) -> Result<()>;
 
 /// One thread at a time may use a link, but for the methods that say otherwise.
 pub trait Link: Any + Send + Sync {
@@ -10,6 +14,12 @@ pub trait Link: Any + Send + Sync {
     /// which the peers have made too. Or else they are the caller's own sends and receives, and
     /// `call` is the first of them.
     fn launch(&self, stream: Stream, steps: &[Step], call: &Signature) -> Result<()>;
+
+    /// Enqueues a reduction with a lossy codec, if the link has a way that sends fewer bytes than each
+    /// rank's blocks to every other.
+    fn launch_quantized(&self, _: Stream, _op: &Op, _: Convert) -> Option<Result<()>> {
+        None
+    }
 
     /// The communicator, if the link is NCCL's. NCCL orders its calls across streams itself.
     fn nccl_comm(&self) -> Option<Comm> {

@@ -4,8 +4,9 @@ use super::interface::Link;
 use super::mailbox::Mailboxes;
 use super::nccl::NcclLink;
 use super::peer::PeerLink;
+use super::tcp::TcpLink;
 use crate::bootstrap::{Bootstrap, Level, LinkKind, MemoryKind, Topology};
-use crate::sys::Comm;
+use crate::sys::{Comm, NcclConfig};
 use rsccl_core::Result;
 use std::any::Any;
 use std::sync::Arc;
@@ -18,7 +19,8 @@ impl Links {
     pub fn connect(
         bootstrap: &Bootstrap,
         topology: &Topology,
-        connect_nccl: impl Fn() -> Result<NcclLink>,
+        config: &NcclConfig,
+        connect_nccl: &dyn Fn() -> Result<NcclLink>,
     ) -> Result<Self> {
         let mut links: Vec<(Level, Arc<dyn Link>)> = Vec::new();
         for &(level, kind) in &topology.levels {
@@ -33,6 +35,18 @@ impl Links {
                 }
                 LinkKind::Host => {
                     Arc::new(PeerLink::share(bootstrap, topology.local()?, MemoryKind::Pinned)??)
+                }
+                LinkKind::Tcp => {
+                    let network = topology.network.as_ref().expect("it comes with the kind");
+                    let among = &bootstrap.among(network.hosts.neighbours());
+                    let connect = |host| {
+                        Self::connect(among, host, config, &|| NcclLink::connect(among, config))
+                    };
+                    let within = topology.host.as_deref().map(connect).transpose()?;
+                    let within = within.map_or(Vec::new(), |links| links.0);
+                    let host = within.last().map(|(_, link)| link.clone());
+                    links.splice(..0, within);
+                    Arc::new(TcpLink::connect(bootstrap, network, host)?)
                 }
             };
             links.push((level, link));
@@ -49,7 +63,17 @@ impl Links {
     /// The communicator of all the channel's ranks, if they have one.
     #[inline]
     pub fn nccl_comm(&self) -> Option<Comm> {
-        self.outermost().nccl_comm()
+        self.of_all_ranks().find_map(|(_, link)| link.nccl_comm())
+    }
+
+    /// The same links as if that communicator were the only one.
+    pub fn only_nccl(&self) -> Self {
+        Self(self.of_all_ranks().filter(|(_, link)| link.nccl_comm().is_some()).cloned().collect())
+    }
+
+    #[inline]
+    fn of_all_ranks(&self) -> impl Iterator<Item = &(Level, Arc<dyn Link>)> {
+        self.0.iter().filter(|(level, _)| *level == self.0[self.0.len() - 1].0)
     }
 
     /// The link that reaches every rank, if rsccl's own kernels meet through it.
@@ -60,6 +84,18 @@ impl Links {
     /// Each link once, however many levels it serves.
     pub fn distinct(&self) -> impl Iterator<Item = &dyn Link> {
         self.0.chunk_by(|a, b| Arc::ptr_eq(&a.1, &b.1)).map(|levels| &*levels[0].1)
+    }
+
+    /// As [`Link::abort_in_use`]. The threads may be in any link, so all are told before any waits.
+    pub fn abort_in_use(&self, wait_for_them: &dyn Fn()) -> Result<()> {
+        fn abort(links: &[&dyn Link], wait_for_them: &dyn Fn()) -> Result<()> {
+            match links {
+                [] => Ok(()),
+                [last] => last.abort_in_use(wait_for_them),
+                [first, rest @ ..] => first.abort_in_use(&|| drop(abort(rest, wait_for_them))),
+            }
+        }
+        abort(&self.distinct().collect::<Vec<_>>(), wait_for_them)
     }
 
     pub fn each(&self, act: impl FnMut(&dyn Link) -> Result<()>) -> Result<()> {

@@ -8,6 +8,7 @@ pub mod peer;
 pub mod program;
 pub mod queues;
 mod schedules;
+pub mod tcp;
 mod watch;
 
 pub use interface::Link;

@@ -8,7 +8,6 @@ mod regions;
 mod symmetric;
 
 pub use mappings::Addresses;
-#[allow(unused_imports)]
 pub use pinned::Pinned;
 pub use regions::Regions;
 pub use symmetric::Region;

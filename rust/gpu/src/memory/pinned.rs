@@ -38,6 +38,19 @@ impl Pinned {
         bytes: usize,
         is_peers: bool,
     ) -> Result<Arc<Self>> {
+        let mut pinned = Self::unlisted(bootstrap.member.device, file, bytes)?;
+        pinned.is_peers = is_peers;
+        let pinned = Arc::new(pinned);
+        bootstrap.holdings.add(&pinned);
+        Ok(pinned)
+    }
+
+    /// As [`map`](Self::map), but a suspended group leaves it to the owner to give it back.
+    pub fn unlisted(
+        device: &'static Device,
+        file: Option<BorrowedFd>,
+        bytes: usize,
+    ) -> Result<Self> {
         let (flags, descriptor) = match file {
             Some(file) => (libc::MAP_SHARED, file.as_raw_fd()),
             None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1),
@@ -48,21 +61,18 @@ impl Pinned {
         if addr == libc::MAP_FAILED {
             return Err(Error::system("mapping host memory", io::Error::last_os_error()));
         }
-        let (device, is_shared) = (bootstrap.member.device, file.is_some());
+        let is_shared = file.is_some();
         let pinned = Self {
             device,
             addr: addr as usize,
             bytes,
             is_shared,
-            is_peers,
+            is_peers: false,
             is_pinned: false.into(),
         };
         // After a fork, a write would move this process to a copy of the page that the GPU has.
         pinned.advise(libc::MADV_DONTFORK)?;
-        pinned.restore()?;
-        let pinned = Arc::new(pinned);
-        bootstrap.holdings.add(&pinned);
-        Ok(pinned)
+        pinned.restore().map(|()| pinned)
     }
 
     pub fn addr(&self) -> usize {

@@ -171,6 +171,12 @@ impl Libnccl {
     }
 }
 
+/// Whether NCCL would find a network plugin under its usual name.
+pub fn has_network_plugin() -> bool {
+    // SAFETY: NCCL loads it in the same way. It stays loaded, in case it has started anything.
+    unsafe { libloading::Library::new("libnccl-net.so") }.map(std::mem::forget).is_ok()
+}
+
 impl Nccl for Libnccl {
     fn unique_id(&self) -> Result<UniqueId> {
         let mut id = UniqueId([0; 128]);

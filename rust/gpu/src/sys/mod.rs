@@ -14,7 +14,7 @@ pub use cuda::{
     Cuda, Event, Function, GpuInfo, GraphRecord, Grid, LoadedModule, Stream, whole_pages,
 };
 pub use driver::Driver;
-pub use libnccl::{Libnccl, nccl_reduction, nccl_version};
+pub use libnccl::{Libnccl, has_network_plugin, nccl_reduction, nccl_version};
 pub use nccl::{Combine, Comm, Nccl, Registration, Step};
 pub use nccl_config::NcclConfig;
 pub use nvrtc::{Compiler, Nvrtc};

@@ -32,7 +32,7 @@ pub fn expect(job: &Job, buffers: &[Vec<Buffer>], wanted: impl Fn(Rank) -> Vec<f
 }
 
 /// One call of `kind` with rank 1 as its root, and each side's parts apart in memory.
-fn collective(job: &Job, kind: Kind, mode: Mode) -> Verdict {
+pub fn collective(job: &Job, kind: Kind, mode: Mode) -> Verdict {
     use Kind::*;
     let (size, root) = (job.ranks.len(), 1);
     let outputs = job.each(|me| {

@@ -1,7 +1,7 @@
 //! A job of several ranks in one process, each with a transport on the stand-in.
 
 use super::stand_in::{ControlLinks, Graph, Planted, Process, StandIn};
-use crate::device::{Device, Devices, DiskCache, Kernels};
+use crate::device::{Device, Devices, DiskCache, Kernels, poll_for};
 use crate::{Config, Journal, Mode, Stream, Submission, Transport, Work};
 use parking_lot::Mutex;
 use rsccl_core::*;
@@ -117,6 +117,12 @@ impl Job {
         Self::of(self.gpu, ranks.iter().map(process).collect(), Config::default())
     }
 
+    /// A group of the same processes, as if they were on `hosts`.
+    pub fn on_hosts(&self, hosts: &[u32], config: Config) -> Self {
+        let process = |(me, host): (&Member, &u32)| (me.process, *host, me.transport.group.devices);
+        Self::of(self.gpu, self.ranks.iter().zip(hosts).map(process).collect(), config)
+    }
+
     fn of(
         gpu: &'static StandIn,
         processes: Vec<(Rank, u32, &'static Devices)>,
@@ -163,6 +169,7 @@ impl Job {
 
     /// Runs the GPU, and says what went wrong on it.
     pub fn finish(&self) -> Result<(), String> {
+        poll_for(TIMEOUT, || self.gpu.world().memory.kernels_running == 0);
         let mut world = self.gpu.world();
         let stuck = self.ranks.iter().position(|me| !world.is_idle(me.process));
         // Or else freeing its memory would wait for ever.

@@ -3,7 +3,9 @@
 mod collectives;
 mod endings;
 mod fixture;
+mod frames;
 mod graphs;
+mod network;
 mod peer_link;
 mod planted;
 mod stand_in;

@@ -49,6 +49,7 @@ impl Transport {
         let group = Arc::new(GroupContext {
             rank,
             hosts,
+            secret: roster.secret,
             regions,
             config,
             devices,

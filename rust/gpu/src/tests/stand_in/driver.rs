@@ -2,7 +2,7 @@
 
 use super::memory::View;
 use super::world::{Command, Planted, StandIn};
-use super::{emulator, kernels};
+use super::{emulator, kernels, tcp_kernels};
 use crate::device::poll_for;
 use crate::sys::{
     Compiler, Cuda, Event, Function, GpuInfo, GraphRecord, Grid, LoadedModule, Stream,
@@ -190,7 +190,8 @@ impl Cuda for Process {
                     grid,
                     argument,
                 )],
-                false => kernels::model(entry, argument, hears_abort),
+                false => tcp_kernels::command(entry, argument, grid.blocks)
+                    .map_or_else(|| kernels::model(entry, argument, hears_abort), |it| vec![it]),
             }
         };
         commands.push(Command::End(entry));

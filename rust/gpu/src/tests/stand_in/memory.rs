@@ -21,6 +21,8 @@ pub struct Memory {
     host_pages: Vec<&'static [AtomicU32]>,
     /// Real memory of the host by its address, with the process that pinned it and its length.
     pub pinned: BTreeMap<usize, (Rank, usize)>,
+    /// How many kernels are running on threads of their own.
+    pub kernels_running: usize,
     /// What a real GPU would have crashed on, or got wrong in silence.
     pub faults: Vec<String>,
 }
@@ -137,6 +139,12 @@ impl View<'_> {
 
     pub fn write(&mut self, addr: usize, data: &[u8]) {
         self.memory.write(self.process, addr, data);
+    }
+
+    /// Replaces the address of `bytes` with the one that they have in this process.
+    pub fn locate(&mut self, addr: &mut usize, bytes: usize) {
+        let range = self.memory.range(self.process, *addr, bytes);
+        *addr = range.expect("a kernel was given a wrong address").as_mut_ptr() as usize;
     }
 
     pub fn copy(&mut self, from: usize, to: usize, bytes: usize) {

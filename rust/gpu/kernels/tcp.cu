@@ -1,0 +1,416 @@
+// Moves tensors through rings in pinned memory, whose other ends are sockets. It follows
+// frames.cuh.
+//
+// Each block is a lane, with a ring of its own to and from each peer. The tiles of a transfer take
+// turns among the lanes. A block works in rounds: one thread for each ring looks whether a frame
+// can move, and then all threads move those that can. So no transfer waits for another, nor block
+// for block. All state is in the rings, so a captured kernel can be replayed.
+
+constexpr u32 kMostTransfers = 64;  // in each direction
+constexpr u32 kMostLanes = 16;
+constexpr u32 kRingBytes = 256 << 10;
+// The host sets it in its count of a ring once the connection has ended.
+constexpr u64 kClosed = 1ull << 63;
+// A shorter transfer takes longer to code than that saves.
+constexpr u64 kShortestWorthCoding = 32 << 10;
+
+// As in rsccl_net::tcp.
+struct Ring {
+  alignas(128) u64 head;
+  alignas(128) u64 tail;
+  alignas(128) uint4 vectors[kRingBytes / 16];
+};
+
+enum class Fault : u32 { None, Closed, Mismatch, Malformed };
+
+struct alignas(128) LaneReport {
+  volatile u32 finished;  // the ticket of the last kernel
+  volatile Fault fault;
+  Ring* rings;
+  Stamp expected;
+  Stamp found;
+};
+
+struct Control {
+  alignas(128) volatile u32 is_aborted;
+  LaneReport lanes[kMostLanes];
+};
+
+struct Transfer {
+  Ring* rings;  // one for each lane
+  u8* data;
+  u64 bytes;
+};
+
+struct Job {
+  Control* control;
+  u64 call[3];
+  // Only for a sum. Its own term comes at `place` among the receives.
+  const u8* own;
+  u8* output;
+  u32 place;
+  float divisor;
+  u32 ticket;  // zero in a graph
+  u32 lanes;
+  u32 counts[2];
+  Format format;
+  bool always_codes;
+  bool overwrites_sends;
+  DType term;
+  DType result;
+  // Sends, then receives. Those on one ring stand together, in their order.
+  Transfer transfers[2 * kMostTransfers];
+  int tags[2 * kMostTransfers];
+};
+
+// What a ring can move in this round.
+struct Move {
+  u64 offset;
+  u64 position;
+  u32 transfer;
+  u32 frame_bytes;  // zero if nothing; for a send, the most
+};
+
+struct Block {
+  Frame frame;
+  Move moves[2 * kMostTransfers];
+  u32 has_fault;
+  u32 is_aborted;
+};
+
+__device__ u64 first_offset() { return static_cast<u64>(blockIdx.x) * kTileBytes; }
+
+__device__ u32 tile_bytes(const Transfer& transfer, u64 offset) {
+  return min(transfer.bytes - offset, static_cast<u64>(kTileBytes));
+}
+
+__device__ Stamp stamp_of(const Job& job, u32 index) {
+  return {{job.call[0], job.call[1], job.call[2]}, job.transfers[index].bytes, job.tags[index]};
+}
+
+__device__ uint4* vector_in(Ring* ring, u64 position, u32 index) {
+  return &ring->vectors[(position / 16 + index) % (kRingBytes / 16)];
+}
+
+// The lane does nothing more after this but wait for the abort.
+__device__ void report(const Job& job, Block& block, Fault fault, u32 index, const Stamp& found) {
+  if (atomicOr(&block.has_fault, 1) == 0) {
+    LaneReport& lane = job.control->lanes[blockIdx.x];
+    lane.rings = job.transfers[index].rings;
+    lane.expected = stamp_of(job, index);
+    lane.found = found;
+    fence();
+    lane.fault = fault;
+  }
+}
+
+// A thread's place in the ring that it looks after, if any: that of the transfer at its own index.
+struct Cursor {
+  Ring* ring = nullptr;
+  u64 offset = first_offset();
+  // This end's count of the ring, and the host's as last seen.
+  u64 position = 0;
+  u64 limit = 0;
+  u32 transfer = threadIdx.x;
+  bool has_tiles = false;
+  bool has_moved = false;
+
+  __device__ static bool sends() { return threadIdx.x < kMostTransfers; }
+
+  __device__ static bool exists(const Job& job, u32 index) {
+    return index < (sends() ? job.counts[0] : kMostTransfers + job.counts[1]);
+  }
+
+  __device__ explicit Cursor(const Job& job) {
+    if (!exists(job, transfer) ||
+        (transfer % kMostTransfers > 0 &&
+         job.transfers[transfer - 1].rings == job.transfers[transfer].rings)) {
+      return;
+    }
+    find_tile(job);
+    if (has_tiles) {
+      ring = job.transfers[transfer].rings + blockIdx.x;
+      position = load_relaxed(own_count());
+      limit = load_acquire(hosts_count());
+    }
+  }
+
+  __device__ u64* own_count() const { return sends() ? &ring->head : &ring->tail; }
+  __device__ u64* hosts_count() const { return sends() ? &ring->tail : &ring->head; }
+
+  __device__ void find_tile(const Job& job) {
+    while (offset >= job.transfers[transfer].bytes && exists(job, transfer + 1) &&
+           job.transfers[transfer + 1].rings == job.transfers[transfer].rings) {
+      ++transfer;
+      offset = first_offset();
+    }
+    has_tiles = offset < job.transfers[transfer].bytes;
+  }
+
+  __device__ void advance(const Job& job, u32 bytes) {
+    position += bytes;
+    offset += job.lanes * kTileBytes;
+    has_moved = true;
+    find_tile(job);
+  }
+
+  // Whether the host's count has reached `goal`.
+  __device__ bool reaches(const Job& job, Block& block, long long goal) {
+    if (static_cast<long long>(limit & ~kClosed) < goal) {
+      limit = load_acquire(hosts_count());
+    }
+    const bool has_reached = static_cast<long long>(limit & ~kClosed) >= goal;
+    if (!has_reached && (limit & kClosed)) {
+      report(job, block, Fault::Closed, transfer, {});
+    }
+    return has_reached;
+  }
+
+  // The length of the next frame, if all of it has come.
+  __device__ u32 arrived(const Job& job, Block& block) {
+    if (!reaches(job, block, position + kHeaderBytes)) {
+      return 0;
+    }
+    union {
+      uint4 vectors[kHeaderBytes / 16];
+      Header header;
+    } start;
+#pragma unroll
+    for (u32 index = 0; index < kHeaderBytes / 16; ++index) {
+      start.vectors[index] = load_relaxed(vector_in(ring, position, index));
+    }
+    const Stamp ours = stamp_of(job, transfer), theirs = start.header.stamp;
+    if (ours.call[0] != theirs.call[0] || ours.call[1] != theirs.call[1] ||
+        ours.call[2] != theirs.call[2] || ours.bytes != theirs.bytes || ours.tag != theirs.tag) {
+      report(job, block, Fault::Mismatch, transfer, theirs);
+      return 0;
+    }
+    if (!is_sound(start.header, tile_bytes(job.transfers[transfer], offset))) {
+      report(job, block, Fault::Malformed, transfer, theirs);
+      return 0;
+    }
+    const u32 bytes = frame_bytes(start.header.payload);
+    return reaches(job, block, position + bytes) ? bytes : 0;
+  }
+
+  // Tells the host of the last round, and plans the next. Says whether the ring has work left.
+  __device__ bool poll(const Job& job, Block& block) {
+    if (has_moved && sends()) {
+      store_release(own_count(), position);
+    } else if (has_moved) {
+      // The frame is in shared memory, so no read of it is still under way.
+      store_relaxed(own_count(), position);
+    }
+    has_moved = false;
+    u32 bytes = 0;
+    if (has_tiles && sends()) {
+      bytes = reaches(job, block, position + kLongestFrame - kRingBytes) ? kLongestFrame : 0;
+    } else if (has_tiles) {
+      bytes = arrived(job, block);
+    }
+    block.moves[threadIdx.x] = {offset, position, transfer, bytes};
+    // A send is over once its socket has it, since the process may then exit.
+    return has_tiles || (ring && sends() && !reaches(job, block, position));
+  }
+};
+
+__device__ void send_tiles(const Job& job, Block& block, Cursor& cursor) {
+  const u8* packed = nullptr;
+  u32 last = 0;
+  for (u32 index = 0; index < job.counts[0]; ++index) {
+    const Move move = block.moves[index];
+    if (move.frame_bytes == 0) {
+      continue;
+    }
+    const Transfer& transfer = job.transfers[move.transfer];
+    // A tile that goes to several peers is packed once.
+    if (transfer.data + move.offset != packed || transfer.data != job.transfers[last].data ||
+        transfer.bytes != job.transfers[last].bytes || job.tags[move.transfer] != job.tags[last]) {
+      const bool codes = job.always_codes || transfer.bytes >= kShortestWorthCoding;
+      packed = transfer.data + move.offset;
+      last = move.transfer;
+      pack(block.frame, packed, tile_bytes(transfer, move.offset),
+           codes ? job.format : Format::Plain, stamp_of(job, last));
+    }
+    const u32 bytes = frame_bytes(block.frame.header.payload);
+    for (u32 vector = threadIdx.x; vector < bytes / 16; vector += kThreads) {
+      *vector_in(transfer.rings + blockIdx.x, move.position, vector) = block.frame.vectors[vector];
+    }
+    if (threadIdx.x == index) {
+      cursor.advance(job, bytes);
+    }
+  }
+}
+
+// Gives each thread its group of the tile that has come for the receive at `index`.
+__device__ bool receive_tile(const Job& job, Block& block, Cursor& cursor, u32 index,
+                             Group& group) {
+  constexpr u32 kLoads = (kLongestFrame / 16 + kThreads - 1) / kThreads;
+  const Move move = block.moves[index];
+  const Transfer& transfer = job.transfers[move.transfer];
+  // A read of host memory takes long, so all are under way before the first is used.
+  uint4 vectors[kLoads];
+#pragma unroll
+  for (u32 i = 0; i < kLoads; ++i) {
+    const u32 vector = i * kThreads + threadIdx.x;
+    if (vector < move.frame_bytes / 16) {
+      vectors[i] = load_relaxed(vector_in(transfer.rings + blockIdx.x, move.position, vector));
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (u32 i = 0; i < kLoads; ++i) {
+    const u32 vector = i * kThreads + threadIdx.x;
+    if (vector < move.frame_bytes / 16) {
+      block.frame.vectors[vector] = vectors[i];
+    }
+  }
+  __syncthreads();
+  const bool is_whole = unpack(block.frame, tile_bytes(transfer, move.offset), group);
+  if (threadIdx.x == index && is_whole) {
+    cursor.advance(job, move.frame_bytes);
+  } else if (threadIdx.x == index) {
+    report(job, block, Fault::Malformed, move.transfer, {});
+  }
+  return is_whole;
+}
+
+// Runs `receive` in each round, after the sends.
+template <typename Receive>
+__device__ void run_rounds(const Job& job, Block& block, Receive receive) {
+  constexpr u32 kWatcher = 2 * kMostTransfers;
+  if (threadIdx.x == kWatcher) {
+    block.has_fault = 0;
+    block.is_aborted = job.control->is_aborted;
+  }
+  Cursor cursor(job);
+  for (bool is_first = true;; is_first = false) {
+    __syncthreads();
+    if (threadIdx.x == kWatcher && !is_first) {
+      block.is_aborted = job.control->is_aborted;
+    }
+    if (!__syncthreads_or(threadIdx.x < kWatcher && cursor.poll(job, block)) || block.is_aborted) {
+      break;
+    }
+    if (!block.has_fault) {
+      send_tiles(job, block, cursor);
+      receive(cursor);
+    }
+  }
+  if (threadIdx.x == 0 && job.ticket != 0) {
+    job.control->lanes[blockIdx.x].finished = job.ticket;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) exchange(const __grid_constant__ Job job) {
+  __shared__ Block block;
+  run_rounds(job, block, [&](Cursor& cursor) {
+    for (u32 index = kMostTransfers; index < kMostTransfers + job.counts[1]; ++index) {
+      const Move move = block.moves[index];
+      Group group;
+      if (move.frame_bytes > 0 && receive_tile(job, block, cursor, index, group)) {
+        const Transfer& transfer = job.transfers[move.transfer];
+        store(transfer.data + move.offset + threadIdx.x * kGroupBytes,
+              own_bytes(tile_bytes(transfer, move.offset)), group);
+      }
+    }
+  });
+}
+
+__device__ float widened(DType dtype, u32 bits) {
+  Half half;
+  half.bits = bits;
+  return dtype == DType::F16 ? static_cast<float>(half) : __uint_as_float(bits << 16);
+}
+
+__device__ u32 rounded(DType dtype, float value) {
+  return dtype == DType::F16 ? Half(value).bits : BFloat(value).bits;
+}
+
+// Adds up the tiles at `offset`, which have all come.
+__device__ void sum_tile(const Job& job, Block& block, Cursor& cursor, u64 offset) {
+  const u32 count = own_bytes(tile_bytes(job.transfers[kMostTransfers], offset));
+  const u64 start = offset + threadIdx.x * kGroupBytes;
+  Group group;
+  float totals[2 * kGroupWords];
+#pragma unroll
+  for (u32 i = 0; i < 2 * kGroupWords; ++i) {
+    totals[i] = -0.0f;
+  }
+  for (u32 term = 0; term <= job.counts[1]; ++term) {
+    if (term == job.place) {
+      load(job.own + start, count, group);
+    } else if (!receive_tile(job, block, cursor, kMostTransfers + term - (term > job.place),
+                             group)) {
+      return;
+    }
+#pragma unroll
+    for (u32 word = 0; word < kGroupWords; ++word) {
+      if (job.term == DType::F32) {
+        totals[word] += __uint_as_float(group[word]);
+      } else {
+        totals[2 * word] += widened(job.term, group[word] & 0xffff);
+        totals[2 * word + 1] += widened(job.term, group[word] >> 16);
+      }
+    }
+  }
+  if (job.divisor != 1) {
+#pragma unroll
+    for (u32 i = 0; i < 2 * kGroupWords; ++i) {
+      totals[i] /= job.divisor;
+    }
+  }
+#pragma unroll
+  for (u32 word = 0; word < kGroupWords; ++word) {
+    group[word] = job.result == DType::F32 ? __float_as_uint(totals[word])
+                                           : rounded(job.result, totals[2 * word]) |
+                                                 rounded(job.result, totals[2 * word + 1]) << 16;
+  }
+  const u32 halvings = job.term != job.result;
+  store(job.output + (start >> halvings), count >> halvings, group);
+}
+
+// Each receive has a ring of its own, and all have one length.
+extern "C" __global__ void __launch_bounds__(kThreads)
+    exchange_and_sum(const __grid_constant__ Job job) {
+  __shared__ Block block;
+  run_rounds(job, block, [&](Cursor& cursor) {
+    const u64 offset = block.moves[kMostTransfers].offset;
+    const bool is_behind = Cursor::sends() ? job.overwrites_sends && cursor.offset <= offset
+                                           : threadIdx.x < 2 * kMostTransfers &&
+                                                 block.moves[threadIdx.x].frame_bytes == 0;
+    if (!__syncthreads_or(Cursor::exists(job, threadIdx.x) && is_behind)) {
+      sum_tile(job, block, cursor, offset);
+    }
+  });
+}
+
+struct HostSum {
+  const u8* terms;
+  u64 stride;
+  const u8* own;
+  u8* output;
+  u64 count;
+  u32 place;
+  u32 ranks;
+  DType term;
+  DType result;
+};
+
+// Adds up the terms of one host's ranks.
+extern "C" __global__ void sum_in_host(const HostSum job) {
+  for (u64 index = thread_index(); index < job.count; index += thread_count()) {
+    float total = job.ranks > 0 ? -0.0f : 0.0f;
+    for (u32 rank = 0; rank < job.ranks; ++rank) {
+      const u8* term = rank == job.place ? job.own : job.terms + rank * job.stride;
+      total += job.term == DType::F32
+                   ? reinterpret_cast<const float*>(term)[index]
+                   : widened(job.term, reinterpret_cast<const u16*>(term)[index]);
+    }
+    if (job.result == DType::F32) {
+      reinterpret_cast<float*>(job.output)[index] = total;
+    } else {
+      reinterpret_cast<u16*>(job.output)[index] = rounded(job.result, total);
+    }
+  }
+}

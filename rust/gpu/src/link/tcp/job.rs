@@ -1,0 +1,122 @@
+//! What the kernels of `kernels/tcp.cu` are given. Each struct is as it is there.
+
+use crate::bootstrap::MOST_HOSTS;
+use crate::device::{Kernel, Module, Source};
+use crate::sys::Grid;
+use rsccl_core::DType;
+use std::ffi::CStr;
+
+/// One module serves all types, since loading another could wait for a kernel that waits for a peer.
+pub static SOURCE: Source = Source {
+    name: "tcp",
+    files: &[
+        include_str!("../../../kernels/ptx.cuh"),
+        include_str!("../../../kernels/lossless.cuh"),
+        include_str!("../../../kernels/frames.cuh"),
+        include_str!("../../../kernels/tcp.cu"),
+    ],
+    takes: |dtype| dtype == DType::F32,
+};
+
+pub const EXCHANGE: &CStr = c"exchange";
+pub const EXCHANGE_AND_SUM: &CStr = c"exchange_and_sum";
+pub const SUM_IN_HOST: &CStr = c"sum_in_host";
+
+/// In each direction.
+pub const MOST_TRANSFERS: usize = MOST_HOSTS;
+pub const MOST_LANES: usize = 16;
+pub const THREADS: usize = 512;
+pub const TILE_BYTES: usize = 64 * THREADS;
+
+pub fn kernel(entry: &'static CStr, blocks: usize) -> Kernel {
+    let module = Module { source: &SOURCE, dtype: DType::F32, ranks: 0 };
+    Kernel { module, entry, grid: Grid { blocks, threads: THREADS } }
+}
+
+/// What a sender takes the bytes for when it compresses them. Any gives back the same bits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Format {
+    Plain,
+    BF16,
+    F16,
+    F32,
+}
+
+impl Format {
+    pub fn of(dtype: DType) -> Self {
+        match dtype.real_part().unwrap_or(dtype) {
+            DType::BF16 => Self::BF16,
+            DType::F16 => Self::F16,
+            DType::F32 => Self::F32,
+            _ => Self::Plain,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Transfer {
+    pub rings: usize,
+    pub data: usize,
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Job {
+    pub control: usize,
+    pub call: [u64; 3],
+    pub own: usize,
+    pub output: usize,
+    pub place: u32,
+    pub divisor: f32,
+    pub ticket: u32,
+    pub lanes: u32,
+    pub counts: [u32; 2],
+    pub format: Format,
+    pub always_codes: bool,
+    pub overwrites_sends: bool,
+    pub term: DType,
+    pub result: DType,
+    pub transfers: [[Transfer; MOST_TRANSFERS]; 2],
+    pub tags: [[i32; MOST_TRANSFERS]; 2],
+}
+
+impl Job {
+    /// One with no transfers yet.
+    pub fn new(call: [u64; 3], dtype: DType, format: Format, always_codes: bool) -> Self {
+        Self {
+            control: 0,
+            call,
+            own: 0,
+            output: 0,
+            place: 0,
+            divisor: 1.0,
+            ticket: 0,
+            lanes: 0,
+            counts: [0; 2],
+            format,
+            always_codes,
+            overwrites_sends: false,
+            term: dtype,
+            result: dtype,
+            transfers: [[Transfer::default(); MOST_TRANSFERS]; 2],
+            tags: [[0; MOST_TRANSFERS]; 2],
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct HostSum {
+    pub terms: usize,
+    pub stride: usize,
+    pub own: usize,
+    pub output: usize,
+    pub count: usize,
+    pub place: u32,
+    pub ranks: u32,
+    pub term: DType,
+    pub result: DType,
+}

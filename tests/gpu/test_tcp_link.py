@@ -1,0 +1,177 @@
+"""rsccl's own link between hosts. The property, graph and fault tests run on it too."""
+
+import functools
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rsccl
+from faults.common import caught, expect
+from gpu.common import LONG_ENOUGH, started
+from rsccl._launcher import bytes_sent
+
+pytestmark = pytest.mark.gpu
+
+FLOATS = [torch.bfloat16, torch.float16, torch.float32]
+# More than the rings and the workspace hold, and no multiple of anything.
+LONG = 20_000_003
+
+
+def _group(me, compression):
+    options = rsccl.Options(compression=compression)
+    return me.cached(compression, lambda: dist.new_group(pg_options=options, timeout=me.timeout))
+
+
+def _normal(me, rank, dtype, count=LONG):
+    generator = torch.Generator(me.device).manual_seed(rank)
+    return torch.randn(count, generator=generator, device=me.device).to(dtype)
+
+
+def _same_bits(a, b):
+    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+def _sums_are_exact(me, hosts):
+    for dtype in FLOATS:
+        terms = [_normal(me, rank, dtype).float() for rank in range(me.size)]
+        on = [[t for t, at in zip(terms, hosts, strict=True) if at == host] for host in set(hosts)]
+        wanted = functools.reduce(torch.add, [functools.reduce(torch.add, it) for it in on])
+        wanted = wanted.to(dtype)
+        for compression, buckets in [("off", 1), ("auto", 1), ("lossless", 7)]:
+            tensor, group = _normal(me, me.rank, dtype), _group(me, compression)
+            count = LONG // me.size
+            part = torch.empty(count, dtype=dtype, device=me.device)
+            dist.reduce_scatter_tensor(part, tensor[: count * me.size], group=group)
+            assert _same_bits(part, wanted[me.rank * count :][:count]), (dtype, compression)
+            for bucket in [tensor[:1001], *tensor[1001:].chunk(buckets)]:
+                dist.all_reduce(bucket, group=group)
+            assert _same_bits(tensor, wanted), (dtype, compression)
+
+
+@pytest.mark.parametrize("hosts", [(0, 1), (0, 1, 2), (0, 1, 0)])
+def test_sums_are_rounded_once_whatever_the_buckets_and_the_compression(ranks, hosts):
+    ranks(len(hosts), "cuda", hosts=hosts).run(_sums_are_exact, hosts)
+
+
+def _patterns_survive(me):
+    patterns = torch.arange(-(1 << 15), 1 << 15, device=me.device).to(torch.int16)
+    for dtype in FLOATS:
+        sent = _normal(me, 0, dtype, 32 << 16)
+        # The sign and the exponent are in the last two bytes of an element.
+        sent.view(torch.int16).view(1 << 16, -1)[:, -1] = patterns
+        received = sent.clone() if me.rank == 0 else torch.zeros_like(sent)
+        before = bytes_sent()
+        dist.broadcast(received, 0)
+        assert _same_bits(received, sent)
+        dist.barrier()
+        assert bytes_sent() - before < 0.99 * sent.nbytes
+
+
+def test_every_bit_pattern_survives_compression(ranks):
+    ranks(2, "cuda", hosts=(0, 1)).run(_patterns_survive)
+
+
+def _share_on_the_wire(me, content, compression):
+    tensor, group = _normal(me, me.rank, torch.bfloat16, 1 << 22), _group(me, compression)
+    if content == "autocast":
+        tensor = tensor.float()
+    elif content == "noise":
+        tensor.view(torch.int16).random_(-(1 << 15), 1 << 15)
+    dist.all_reduce(tensor[:8].clone(), group=group)
+    dist.barrier()
+    before = bytes_sent()
+    dist.all_reduce(tensor, group=group)
+    torch.cuda.synchronize()
+    dist.barrier()
+    return (bytes_sent() - before) / tensor.nbytes
+
+
+@pytest.mark.parametrize(
+    ("content", "compression", "least", "most"),
+    [
+        ("normal", "auto", 0.65, 0.73),
+        ("autocast", "auto", 0.33, 0.42),
+        ("noise", "lossless", 0.95, 1.01),
+        ("normal", "off", 0.95, 1.01),
+    ],
+)
+def test_the_kernel_counts_fewer_bytes(ranks, content, compression, least, most):
+    for share in ranks(2, "cuda", hosts=(0, 1)).run(_share_on_the_wire, content, compression):
+        assert least < share < most
+
+
+def _quantize(me):
+    comm, count = rsccl.Communicator.of(), 12 * 400_001
+    exact = sum(_normal(me, rank, torch.bfloat16, count).float() for rank in range(me.size))
+    tensor = _normal(me, me.rank, torch.bfloat16, count)
+    total, part = torch.empty_like(tensor), torch.empty_like(tensor.chunk(me.size)[0])
+    comm.reduce_scatter(part, tensor, dist.ReduceOp.AVG, algo="int8")
+    comm.all_reduce(tensor, out=total, algo="int8")
+    for got, wanted in [(total, exact), (part, exact.chunk(me.size)[me.rank] / me.size)]:
+        assert 0.004 < (got - wanted).norm() / wanted.norm() < 0.012
+    return total.view(torch.int16).sum().item()
+
+
+@pytest.mark.parametrize("hosts", [(0, 1, 2), (0, 1, 0), (0, 0, 1, 2)])
+def test_a_codec_gives_all_ranks_the_same_close_sums(ranks, hosts):
+    assert len(set(ranks(len(hosts), "cuda", hosts=hosts).run(_quantize))) == 1
+
+
+def _wake_ups_of_pumps():
+    pumps = [it for it in Path("/proc/self/task").iterdir() if "pump" in (it / "comm").read_text()]
+    lines = [line for it in pumps for line in (it / "status").read_text().splitlines()]
+    return [line for line in lines if "ctxt_switches" in line]
+
+
+def _rest(me):
+    dist.all_reduce(torch.ones(1 << 20, device=me.device))
+    torch.cuda.synchronize()
+    time.sleep(0.3)
+    before = _wake_ups_of_pumps()
+    time.sleep(0.3)
+    assert before and _wake_ups_of_pumps() == before
+
+
+def _through_nccl(me):
+    tensor = me.tensor([1.0])
+    rsccl.Communicator.of().all_reduce(tensor, algo="nccl")
+    return tensor.item(), dist.group.WORLD._get_backend(me.device)._comm_ptr() != 0
+
+
+def test_the_log_names_the_path_idle_pumps_sleep_and_nccl_is_still_there(launch):
+    ranks = started(launch, env={"RSCCL_LOG": "info"}, path="tcp")
+    assert "CUDA tensors move between hosts over TCP, because" in ranks.output(0)
+    ranks.run(_rest)
+    assert ranks.run(_through_nccl) == [(2, True)] * 2
+
+
+def _ring_of_single_calls(me):
+    """Each receive is under way before the send that the ring needs is made."""
+    sent = torch.full([1 << 22], me.rank + 1.0, device=me.device)
+    received = torch.zeros_like(sent)
+    before, after = (me.rank - 1) % me.size, (me.rank + 1) % me.size
+    for work in [dist.irecv(received, before), dist.isend(sent, after)]:
+        work.wait()
+    return received.unique().tolist()
+
+
+def test_receives_may_come_before_sends_around_a_ring(ranks):
+    assert ranks(3, "cuda", hosts=(0, 1, 2)).run(_ring_of_single_calls) == [[3], [1], [2]]
+
+
+def _differ(me):
+    tensor = me.state["tensor"] = torch.ones(100_000, device=me.device)
+    dist.all_reduce(tensor.view([torch.float32, torch.bfloat16][me.rank]))
+
+
+def _is_untouched(me):
+    return me.state["tensor"].eq(1).all().item()
+
+
+def test_a_call_that_differs_writes_nothing(launch):
+    ranks = started(launch, env={"TORCH_NCCL_BLOCKING_WAIT": "1"}, path="tcp")
+    expect(ranks.run(caught, _differ, timeout=LONG_ENOUGH), "ranks disagree", "bfloat16")
+    assert ranks.run(_is_untouched) == [True, True]

@@ -1,1 +1,0 @@
-"""Groups whose members change, and groups that sleep."""

@@ -1,3 +1,0 @@
-from faults.conftest import layout, traces
-
-__all__ = ["layout", "traces"]
