@@ -98,7 +98,7 @@ Backend::Ptr Backend::shrink(const std::vector<int64_t>& excluded, int flags,
 }
 
 void Backend::eagerConnectSingleDevice(at::Device device) {
-  if (device.is_cuda() && !options_->lazyInit) {
+  if (device.is_cuda() && !options_->lazyInit && !isUnformed_) {
     connect(device);
   }
 }

@@ -90,6 +90,39 @@ class Backend final : public c10d::Backend {
   void abort() override;
   void shutdown() override;
 
+  // reforming.cpp
+  // Its rank and size are those of `membership` until it is first re-formed.
+  static c10::intrusive_ptr<Backend> unformed(std::string name,
+                                              c10::intrusive_ptr<c10d::Store> store,
+                                              const ffi::Membership& membership,
+                                              const rsccl::Options& options);
+  // `keepWaiting` ends the attempt by throwing.
+  void reform(const ffi::Reform& reform, const std::function<void()>& keepWaiting);
+  // How often it has been re-formed.
+  uint64_t epoch() const { return epoch_; }
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return true; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override;
+  WorkPtr reconfigure(const c10d::ReconfigureOptions&) override;
+#endif
+  bool isInitialized() RSCCL_NEWER_OVERRIDE { return !isUnformed_; }
+  void suspend() RSCCL_NEWER_OVERRIDE;
+  void resume() RSCCL_NEWER_OVERRIDE;
+  std::unordered_map<std::string, uint64_t> getMemoryStats() RSCCL_NEWER_OVERRIDE;
+
+  // estimates.cpp
+#ifdef RSCCL_TORCH_ESTIMATES_PLUGINS
+  bool supportsTimeEstimation() const override { return true; }
+#endif
+  void startTimeEstimate() RSCCL_NEWER_OVERRIDE;
+  float endTimeEstimate() RSCCL_NEWER_OVERRIDE;
+
+#ifdef C10D_BACKEND_HAS_WINDOW
+  // window.cpp
+  bool supportsWindow() const override { return true; }
+  c10::intrusive_ptr<c10d::Window> new_window(const std::optional<at::Tensor>&) override;
+#endif
+
   // registry.cpp
   // Does nothing after the first call for a device. All ranks call it together.
   void publishComm(c10::DeviceIndex index);
@@ -115,6 +148,8 @@ class Backend final : public c10d::Backend {
   WorkPtr submitProfiled(Batch& batch, const CallOptions& callOptions, at::StepCallbacks callbacks);
   WorkPtr launch(Batch& batch, const CallOptions& callOptions,
                  std::unique_ptr<at::RecordFunction> range);
+  WorkPtr estimate(Batch& batch, const CallOptions& callOptions);
+  void setPlace(size_t rank, size_t size);
   void callHookAfter(Work& work);
   std::optional<Batch> takeCoalesced();
   void keepCoalesced(Batch batch);
@@ -126,6 +161,12 @@ class Backend final : public c10d::Backend {
   std::atomic<bool> isTimed_ = false;
   std::atomic<bool> checksNan_ = false;
   std::atomic<bool> hasOfferedToConnect_ = false;
+  std::atomic<bool> isUnformed_ = false;
+  std::atomic<uint64_t> epoch_ = 0;
+  // The thread whose calls are only estimated, and their sum. That is negative if one had none.
+  std::atomic<std::thread::id> estimating_;
+  float estimatedMicroseconds_ = 0;
+  int windowsMade_ = 0;
   // A bit for each device.
   std::atomic<uint64_t> published_ = 0;
 

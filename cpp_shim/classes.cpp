@@ -7,6 +7,7 @@
 #include "callers.h"
 #include "direct.h"
 #include "errors.h"
+#include "reforming.h"
 #include "segments.h"
 #include "shortcuts.h"
 
@@ -87,7 +88,7 @@ void addWork(py::module_& module) {
 
 void addBackend(py::module_& module) {
   const auto join = [](std::string name, const c10d::DistributedBackendOptions& group,
-                       Options options) {
+                       Options options, bool meetsNow) {
     // The float that torch passes holds milliseconds only approximately.
     options.timeout = std::chrono::round<Backend::Milliseconds>(
         std::min<std::chrono::duration<double>>(group.timeout, std::chrono::years(100)));
@@ -96,7 +97,8 @@ void addBackend(py::module_& module) {
       const auto& global = group.global_ranks_in_group;
       membership.global_ranks.push_back(global.empty() ? rank : global.at(rank));
     }
-    return Backend::join(std::move(name), group.store, std::move(membership), options);
+    return meetsNow ? Backend::join(std::move(name), group.store, std::move(membership), options)
+                    : Backend::unformed(std::move(name), group.store, membership, options);
   };
   const auto commPtr = [](Backend& self) {
     const int used = self.group().gpu();
@@ -125,6 +127,7 @@ void addBackend(py::module_& module) {
   };
   Class<Backend, c10d::Backend> backend(module, "Backend");
   addDirectCalls(backend);
+  addReforming(backend);
   module.def("install_shortcuts", installShortcuts);
   module.def("wanting_work", wantingWork);
   module.def("segments_by_age", segmentsByAge, WithoutGil());

@@ -46,6 +46,10 @@ Backend::WorkPtr Backend::submit(Batch& batch, const CallOptions& callOptions) {
   if (batch.descriptors.empty()) {
     return c10::make_intrusive<Work>(nullptr, callOptions.type, at::kCPU, StashedTensors());
   }
+  if (const auto estimating = estimating_.load(std::memory_order_relaxed);
+      estimating != std::thread::id() && estimating == std::this_thread::get_id()) [[unlikely]] {
+    return estimate(batch, callOptions);
+  }
   if (!batch.logged.empty()) [[unlikely]] {
     return submitLogged(batch, callOptions);
   }

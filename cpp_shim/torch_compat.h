@@ -25,7 +25,18 @@
 #define RSCCL_TORCH_RECORDS_PLUGINS
 #endif
 
+// From 2.16 on, the calls that make a time estimate are part of every backend.
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16
+#define RSCCL_TORCH_ESTIMATES_PLUGINS
+#endif
+
 namespace rsccl {
+
+// Older versions declare the rank and size of a backend and of a group constant. Both objects are
+// on the heap, and torch reads the fields anew in each call.
+inline void overwrite(const int& field, size_t value) {
+  const_cast<volatile int&>(field) = static_cast<int>(value);
+}
 
 // Where torch's symmetric memory looks for the NCCL communicator of a group.
 #ifdef RSCCL_HAS_COMM_REGISTRY

@@ -8,7 +8,6 @@ It starts its own ranks and keeps the store, because torchrun would end them all
 import argparse
 import multiprocessing
 import os
-import re
 import signal
 import sys
 
@@ -45,6 +44,17 @@ def train(model, progress, args, is_victim):
             say(f"step {step:4}  ranks {dist.get_world_size()}  loss {loss.item():.4f}")
 
 
+def leave_out_the_dead(error):
+    """More ranks may die meanwhile. The next error then lists them too."""
+    tried = []
+    while len(error.lost_ranks) > len(tried):
+        try:
+            return dist.shrink_group(tried := error.lost_ranks)
+        except dist.DistBackendError as later:
+            error = later
+    raise error
+
+
 def run_rank(rank, port, args):
     torch.set_num_threads(1)
     dist.init_process_group(
@@ -55,13 +65,9 @@ def run_rank(rank, port, args):
     while progress < args.steps:
         try:
             train(model, progress, args, is_victim=rank == args.victim)
-        except RuntimeError as error:
-            # Every survivor is told of the same rank, so they agree on whom to leave out.
-            death = re.search(r"rank (\d+)[^:]*, died", str(error))
-            if death is None:
-                raise
+        except dist.DistBackendError as error:
             say(f"rank {rank} carries on after: {error}")
-            dist.shrink_group([int(death[1])])
+            leave_out_the_dead(error)
     weights = sum(parameter.sum().item() for parameter in model.parameters())
     say(f"rank {rank} finished {int(progress)} steps; its weights sum to {weights:.6f}")
     dist.destroy_process_group()

@@ -33,7 +33,7 @@ def _names_in(name, thing):
         if inspect.isfunction(thing.__init__):
             fields = re.findall(r"self\.([a-z]\w*)", inspect.getsource(thing.__init__))
             yield from (f"{name}.{field}" for field in set(fields) - set(vars(thing)))
-        if thing is rsccl.LocalGroup:  # The other classes come from functions.
+        if thing in (rsccl.LocalGroup, rsccl.elastic.Job):  # The others come from functions.
             yield name + _signature(thing.__init__)
     elif inspect.isfunction(thing) or inspect.ismethod(thing):
         yield name + _signature(thing)
@@ -67,4 +67,4 @@ def test_the_public_names_are_the_pinned_ones():
 
 def test_every_other_module_is_private():
     modules = {path.stem for path in PACKAGE.glob("[!_]*") if path.name != "py.typed"}
-    assert modules == {"hooks", "nccl", "nvshmem"}
+    assert modules == {"elastic", "hooks", "nccl", "nvshmem", "torchft"}

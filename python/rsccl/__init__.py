@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from rsccl import _register
 
 if TYPE_CHECKING:
-    from rsccl import hooks, nccl, nvshmem
+    from rsccl import elastic, hooks, nccl, nvshmem
+    from rsccl._across_jobs import join_group
     from rsccl._communicator import Communicator
     from rsccl._local import LocalGroup
     from rsccl._native import Options, dump_trace, operation_counts
@@ -21,14 +22,20 @@ __all__ = [
     "LocalGroup",
     "Options",
     "dump_trace",
+    "elastic",
     "hooks",
+    "join_group",
     "nccl",
     "nvshmem",
     "operation_counts",
 ]
 
-_SUBMODULES = ("hooks", "nccl", "nvshmem")
-_HOMES = {"Communicator": "rsccl._communicator", "LocalGroup": "rsccl._local"}
+_SUBMODULES = ("elastic", "hooks", "nccl", "nvshmem", "torchft")
+_HOMES = {
+    "Communicator": "rsccl._communicator",
+    "LocalGroup": "rsccl._local",
+    "join_group": "rsccl._across_jobs",
+}
 
 
 def __getattr__(name: str) -> Any:

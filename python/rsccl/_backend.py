@@ -22,9 +22,10 @@ def create(group: Any, pg_options: object) -> native.Backend:
         native.hint_master(store.host)
     _options.check_variables()
     options = _options.translate(pg_options)
+    meets_now = not getattr(group, "enable_reconfigure", False)
     native.hint_next_group(*_hints.for_next_group(group.store))
     try:
-        return native.Backend._join(_replace.served_name(), group, options)
+        return native.Backend._join(_replace.served_name(), group, options, meets_now)
     finally:
         # The hints hold the store, and the engine can let go of that only with the GIL.
         native.hint_next_group(None, None)
@@ -39,6 +40,12 @@ def _prepare_process(pid: int) -> None:
     if multiprocessing.parent_process() and not is_spawned:
         multiprocessing.util.Finalize(None, native.prepare_exit, exitpriority=-100)
 
+
+# Futures and pickles keep only an exception's text, so that is where the engine lists them.
+dist.DistBackendError.lost_ranks = property(  # type: ignore[attr-defined]
+    lambda error: native.lost_ranks(str(error)),
+    doc="The ranks that rsccl knows to have died, left or been cut off, in order.",
+)
 
 for _name, _member in {
     "mem_allocator": property(lambda self: _memory.allocator()),

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from rsccl import _arrays, _attachments, _backend, _calls, _compat, _norm, _unique_id
+from rsccl import _arrays, _attachments, _backend, _calls, _compat, _norm, _reforming, _unique_id
 from rsccl._calls import AUTO_CODE, OPERATION_CODES, algorithm_code
 from rsccl._extension import native
 from rsccl._replace import is_ours
@@ -53,15 +53,21 @@ class Communicator:
 
     def __init__(self, backend: native.Backend, store: dist.Store, ranks: Sequence[int]) -> None:
         """Not for callers; use :meth:`of` or one of the ``from_`` methods."""
-        self.rank: int = backend.rank()
-        self.size: int = backend.size()
-        self.global_ranks: tuple[int, ...] = tuple(ranks)
+        self.rank: int
+        self.size: int
+        self.global_ranks: tuple[int, ...]
         self._backend = backend
         self._store: dist.Store | None = store
         self._is_borrowed = False
         self._stream: torch.cuda.Stream | None = None
-        self._subgroup_names = native.SubgroupNames()
         self._number = _norm.enrol(self)
+        self._take_place(ranks)
+        _reforming.followers.add(self)
+
+    def _take_place(self, global_ranks: Sequence[int]) -> None:
+        self.rank, self.size = self._backend.rank(), self._backend.size()
+        self.global_ranks = tuple(global_ranks)
+        self._subgroup_names = native.SubgroupNames()
 
     @classmethod
     def of(
@@ -243,6 +249,43 @@ class Communicator:
         backend, self._backend, self._store = self._backend, cast(Any, _Closed()), None
         if not self._is_borrowed:
             backend.shutdown()
+
+    def abort(self) -> None:
+        """Fails the communicator on every rank, without waiting for pending work.
+
+        Any thread may call it. The communicator can still be re-formed.
+        """
+        self._backend.abort()
+
+    def handle(self) -> str:
+        """What other ranks need in order to :meth:`reform` with this one. Keep it as a secret.
+
+        From now on a failure aborts stuck GPU work and does not end the process, so call
+        :meth:`barrier` before relying on results.
+        """
+        return self._backend._handle()
+
+    def reform(
+        self, uuid: int, handles: Iterable[str], *, timeout: timedelta | None = None
+    ) -> None:
+        """Gives the communicator, and its group, other members. It may have failed.
+
+        All the new members pass the same `handles`, in the order of their ranks or as a set, and
+        the same new `uuid`. An error changes nothing; its ``lost_ranks`` are places in `handles`.
+        """
+        _reforming.reform(self._backend, uuid, handles, timeout)
+
+    def suspend(self) -> None:
+        """Frees the GPU and pinned memory of the links, until :meth:`resume`. All ranks call it."""
+        self._backend.suspend()
+
+    def resume(self) -> None:
+        """Takes the memory again, where it was, so that graphs stay valid. All ranks call it."""
+        self._backend.resume()
+
+    def memory_stats(self) -> dict[str, int]:
+        """How many bytes the communicator holds on this rank, by kind."""
+        return self._backend.memory_stats()
 
     def __enter__(self) -> Communicator:
         return self

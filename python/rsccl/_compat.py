@@ -3,11 +3,12 @@
 They are wrapped when the first rsccl group is made, and do as before for every other group.
 """
 
+import contextlib
 import functools
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -75,6 +76,19 @@ def _create_shrunk_process_group(
     return group
 
 
+@contextlib.contextmanager
+def _time_estimator(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Torch does not end an estimate whose block raises, and all later calls would be skipped."""
+    raised = None
+    with original(*args, **kwargs) as estimate:
+        try:
+            yield estimate
+        except BaseException as error:
+            raised = error
+    if raised is not None:
+        raise raised
+
+
 def _sequence_number(original: Callable[[Any], int], group: Any) -> int:
     """Torch 2.11 does not ask a plugin for it."""
     ours = [backend for backend in _backends(group) if is_ours(backend)]
@@ -140,6 +154,7 @@ def install() -> None:
     _wrap("_create_shrunk_process_group", _create_shrunk_process_group)
     _wrap("monitored_barrier", _monitored_barrier)
     _wrap("_register_comm_hook", _register_comm_hook)
+    _wrap("_time_estimator", _time_estimator)
     _let_callbacks_pass_a_waiting_one()
     native.install_shortcuts()
     _give_direct_callers_work()

@@ -56,6 +56,14 @@ def _become_a_host(me):
     ip(me, "link set lo up")
 
 
+def move_in(me, pid):
+    """Puts the rank on the host that process `pid` has become."""
+    for kind in ("net", "uts"):
+        with open(f"/proc/{pid}/ns/{kind}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    del os.environ["GLOO_SOCKET_IFNAME"]
+
+
 def address(rank, version):
     return f"198.18.0.{rank + 1}" if version == 4 else f"fd00:5cc1::{rank + 1}"
 

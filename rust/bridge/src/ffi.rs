@@ -4,7 +4,9 @@
 #![allow(clippy::missing_safety_doc, clippy::undocumented_unsafe_blocks)]
 
 use crate::callbacks::{Latch, is_in_callback, new_latch};
-use crate::group::{Group, algorithm_code, check_options, dtype_code, join, operation_name};
+use crate::group::{
+    Group, algorithm_code, check_options, dtype_code, join, operation_name, unformed,
+};
 use crate::memory::Region;
 use crate::shim::set_interrupt;
 use crate::tensors::{extent, overlaps_itself, split_rows};
@@ -109,6 +111,21 @@ mod bridge {
         global_ranks: Vec<usize>,
     }
 
+    struct Reform {
+        id: i64,
+        handles: Vec<String>,
+        /// Otherwise the engine gives out the ranks.
+        is_ordered: bool,
+        is_world: bool,
+        /// The group's own, unless positive.
+        timeout_ms: i64,
+    }
+
+    struct Statistic {
+        name: String,
+        value: u64,
+    }
+
     unsafe extern "C++" {
         include!("services.h");
 
@@ -135,6 +152,13 @@ mod bridge {
         fn operation_name(kind: Kind) -> &'static str;
         fn check_options(options: &Options) -> Result<()>;
         fn join(
+            store: UniquePtr<Store>,
+            membership: Membership,
+            timeout_ms: i64,
+            options: &Options,
+        ) -> Result<Box<Group>>;
+        /// Meets nobody.
+        fn unformed(
             store: UniquePtr<Store>,
             membership: Membership,
             timeout_ms: i64,
@@ -176,6 +200,16 @@ mod bridge {
             timeout_ms: i64,
             options: &Options,
         ) -> Result<Box<Group>>;
+        fn handle(&self) -> Result<String>;
+        /// `keep_waiting` ends the attempt by throwing.
+        fn reform(&self, reform: &Reform, keep_waiting: &Callback) -> Result<()>;
+        fn suspend(&self) -> Result<()>;
+        fn resume(&self) -> Result<()>;
+        fn memory_statistics(&self) -> Result<Vec<Statistic>>;
+        /// In microseconds. Negative if there is no estimate.
+        fn estimate(&self, descriptors: &[Descriptor], spans: &[Span], call: &Call) -> Result<f32>;
+        /// Gives the group's failure, if it has one.
+        fn check(&self) -> Result<()>;
         fn set_timeout(&self, milliseconds: i64);
         fn extend_timeout(&self, milliseconds: i64);
         fn enable_timing(&self);

@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use std::str::FromStr;
 use std::sync::Arc;
 
-pub struct Group(engine::Group);
+pub struct Group(pub engine::Group);
 
 fn ranks(ranks: &[i64]) -> Vec<Rank> {
     ranks.iter().map(|rank| *rank as Rank).collect()
@@ -76,6 +76,29 @@ pub fn join(
         engine::Group::join_with(Arc::new(store), membership, timeout(timeout_ms), options(given)?)
     })
     .map(|group| Box::new(Group(group)))
+}
+
+pub fn unformed(
+    store: UniquePtr<ffi::Store>,
+    membership: ffi::Membership,
+    timeout_ms: i64,
+    given: &ffi::Options,
+) -> Result<Box<Group>, Failure> {
+    let (store, ffi::Membership { name, rank, global_ranks }) =
+        (Arc::new(TorchStore(store)), membership);
+    let global_rank = global_ranks.get(rank).copied().unwrap_or(rank);
+    guarded(|| {
+        engine::Group::unformed(store, name, global_rank, timeout(timeout_ms), options(given)?)
+    })
+    .map(|group| Box::new(Group(group)))
+}
+
+#[inline]
+fn place(call: &ffi::Call) -> Place {
+    match call.device {
+        ..0 => Place::Host,
+        device => Place::Gpu { device, stream: Stream(call.stream) },
+    }
 }
 
 impl From<engine::Membership> for ffi::Membership {
@@ -139,10 +162,7 @@ impl Group {
             let mut ops = SmallVec::<[Operation; 1]>::new();
             descriptors.iter().for_each(|descriptor| ops.push(op(descriptor, spans)));
             let call = engine::Call {
-                place: match call.device {
-                    ..0 => Place::Host,
-                    device => Place::Gpu { device, stream: Stream(call.stream) },
-                },
+                place: place(call),
                 is_async: call.is_async,
                 wants_work: call.wants_work,
                 timeout: positive_millis(call.timeout_ms),
@@ -156,6 +176,17 @@ impl Group {
             let work = unsafe { self.0.enqueue(&mut ops, &call) }?;
             Ok(work.map_or(std::ptr::null_mut(), |work| Box::into_raw(Box::new(Work(work)))))
         })
+    }
+
+    pub fn estimate(
+        &self,
+        descriptors: &[Descriptor],
+        spans: &[Span],
+        call: &ffi::Call,
+    ) -> Result<f32, Failure> {
+        let mut ops: Vec<_> = descriptors.iter().map(|descriptor| op(descriptor, spans)).collect();
+        let time = guarded(|| self.0.estimate(&mut ops, place(call)))?;
+        Ok(time.map_or(-1.0, |time| time.as_secs_f32() * 1e6))
     }
 
     pub fn membership(&self) -> ffi::Membership {

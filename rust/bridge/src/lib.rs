@@ -12,6 +12,7 @@ mod nvshmem;
 mod phrases;
 mod python;
 mod raw_nccl;
+mod reforming;
 mod shim;
 mod subgroups;
 mod tensors;
@@ -54,6 +55,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(prepare_exit, module)?)?;
     module.add_function(wrap_pyfunction!(memory::allocator_functions, module)?)?;
     module.add_function(wrap_pyfunction!(compile_kernels, module)?)?;
+    module.add_function(wrap_pyfunction!(reforming::lost_ranks, module)?)?;
     module.add_class::<subgroups::SubgroupNames>()?;
     tuning::add_to(module)?;
     module.add_function(wrap_pyfunction!(callbacks::wait_in_turn, module)?)?;

@@ -1,5 +1,7 @@
-//! The one control thread of a process. It runs while any group of two or more ranks exists.
+//! The one control thread of a process. It runs while any group of two or more ranks exists, or any
+//! group that has given out its handle.
 
+use crate::failed_attempts::FailedAttempts;
 use crate::failure::fail;
 use crate::joiner::Joiner;
 use crate::manager::{ConnectionManager, WAKER};
@@ -48,6 +50,7 @@ pub struct State {
     pub joiners: HashMap<MemberId, Joiner>,
     pub runners: HashMap<MemberId, Runner>,
     pub notices: Vec<Notice>,
+    pub failed_attempts: FailedAttempts,
     closing_since: Option<Instant>,
     /// How much of the process's pauses the journals know of.
     paused: Duration,
@@ -73,6 +76,7 @@ impl ControlThread {
             joiners: HashMap::new(),
             runners: HashMap::new(),
             notices: Vec::new(),
+            failed_attempts: FailedAttempts::default(),
             closing_since: None,
             paused: rsccl_net::clock::paused(),
         };
@@ -249,13 +253,21 @@ impl State {
 
     /// Hands out what has been received, and sends what has been said.
     fn settle(&mut self) {
-        let Self { manager, joiners, runners, notices, .. } = self;
+        let Self { manager, joiners, runners, notices, failed_attempts, .. } = self;
         joiners.iter_mut().for_each(|(&member, joiner)| joiner.act(member, manager));
+        for request in std::mem::take(&mut manager.requests) {
+            failed_attempts.serve(request, joiners, manager);
+        }
         while let Some(((member, peer), event)) = manager.events.pop_front() {
             if let Some(runner) = runners.get_mut(&member) {
                 runner.handle(peer, event, manager, notices);
             } else if let Some(joiner) = joiners.get_mut(&member) {
                 joiner.handle(peer, event);
+                joiner.act(member, manager);
+            } else if let Some((&member, joiner)) = joiners.iter_mut().find(|(_, joiner)| {
+                joiner.probes.as_ref().is_some_and(|probes| probes.member == member)
+            }) {
+                joiner.handle_probe(peer, event);
                 joiner.act(member, manager);
             }
         }

@@ -3,20 +3,18 @@
 //! Each rank writes one key, reads those of its neighbours in the tree, and removes its own. Only
 //! when that takes long does anyone read more.
 
+use crate::attempt::{Attempt, alone, out_of_descriptors};
 use crate::control_thread::ControlThread;
 use crate::hints::{self, BackendOf, GroupHints};
 use crate::joiner::Joiner;
 use crate::member::Member;
-use crate::peer_info::{Contact, MemberId, Peer, PeerInfo, encode};
-use crate::process::Process;
-use crate::record::{REGISTRY, Record, SetUp};
-use crate::runner::Runner;
+use crate::peer_info::Contact;
 use crate::settings::Settings;
-use parking_lot::Mutex;
 use rsccl_core::watch::{GroupInfo, Naming, Rendezvous, StoreRequest};
 use rsccl_core::{Error, ErrorKind, Interrupt, Rank, Result, Roster, Store};
-use rsccl_net::{clock, host_id, host_name, random};
-use std::collections::{BTreeSet, HashMap, HashSet};
+use rsccl_net::{clock, random};
+use std::collections::{BTreeSet, HashSet};
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -57,17 +55,13 @@ pub fn join_with(mut joining: Joining, settings: Settings) -> Result<(Member, Ro
     if let Some(description) = description {
         naming.description.get_or_init(|| description);
     }
-    let (id, secret) = (u128::from_le_bytes(random()), random());
     let transport = std::mem::take(&mut joining.peer_info);
     match naming.size() {
         size if rank >= size => {
             let message = format!("there is no rank {rank} among {size}");
             return Err(naming.error(ErrorKind::InvalidArgument, message));
         }
-        1 => {
-            let roster = Roster { id, secret, rank, hosts: vec![0], peer_info: vec![transport] };
-            return Ok((Member::new(Record::register(id, naming), None), roster));
-        }
+        1 => return Ok(alone(naming, transport)),
         _ => {}
     }
 
@@ -77,57 +71,35 @@ pub fn join_with(mut joining: Joining, settings: Settings) -> Result<(Member, Ro
         return Err(naming.error(ErrorKind::InvalidArgument, message));
     }
 
-    let control = ControlThread::acquire()?;
-    let (process, host_name, host_id) = (Process::this(), host_name(), host_id());
-    let contact = control.with(|state| {
-        let contact = state.manager.add_member(rank);
-        let peer_info =
-            PeerInfo { peer: Peer { contact, host_name, process }, host_id, transport, settings };
-        let joiner = Joiner {
-            naming: naming.clone(),
-            rendezvous: Rendezvous::new(naming.clone(), encode(&peer_info), id, secret),
-            contacts: HashMap::new(),
-            early: Vec::new(),
-        };
-        state.joiners.insert(contact.member, joiner);
-        contact
-    });
-    let set_up =
-        Arc::new(SetUp { naming: naming.clone(), began: clock::now(), missing: Mutex::default() });
-    REGISTRY.get().set_ups.lock().push(set_up.clone());
-    let attempt = Attempt { joining, naming, control, member: contact.member, set_up, backend_of };
-    let joined = match attempt.run(&contact) {
-        Ok(outcome) => outcome.and_then(|info| attempt.start_running(info)),
+    let (control, member) = (ControlThread::acquire()?, u64::from_le_bytes(random()));
+    let contact = control.with(|state| state.manager.contact(member));
+    let attempt = Attempt::begin(control, naming, member, (transport, settings), |_, _| {});
+    let meeting = Meeting { joining, attempt, backend_of };
+    match meeting.run(&contact) {
+        Ok(outcome) => outcome.and_then(|info| meeting.start_running(info)),
         Err(own) => {
-            attempt.with(|it| it.rendezvous.fail(attempt.naming.for_peers(&own)));
-            Err(attempt.naming.own(&own))
+            meeting.with(|it| it.rendezvous.fail(meeting.naming.for_peers(&own)));
+            Err(meeting.naming.own(&own))
         }
-    };
-    if joined.is_err() {
-        attempt.control.with(|state| {
-            state.joiners.remove(&attempt.member);
-            state.manager.remove_member(attempt.member);
-        });
     }
-    joined
 }
 
-struct Attempt<'a> {
+/// An attempt whose ranks find each other in the store.
+struct Meeting<'a> {
     joining: Joining<'a>,
-    naming: Arc<Naming>,
-    control: Arc<ControlThread>,
-    member: MemberId,
-    set_up: Arc<SetUp>,
+    attempt: Attempt,
     backend_of: Option<BackendOf>,
 }
 
-impl Drop for Attempt<'_> {
-    fn drop(&mut self) {
-        REGISTRY.get().set_ups.lock().retain(|other| !Arc::ptr_eq(other, &self.set_up));
+impl Deref for Meeting<'_> {
+    type Target = Attempt;
+
+    fn deref(&self) -> &Attempt {
+        &self.attempt
     }
 }
 
-impl Attempt<'_> {
+impl Meeting<'_> {
     /// The outer error is this rank's own, of which the others do not know yet.
     fn run(&self, contact: &Contact) -> Result<Result<GroupInfo>> {
         let timeout = self.joining.timeout;
@@ -151,8 +123,7 @@ impl Attempt<'_> {
             }
             *self.set_up.missing.lock() = missing;
             if self.control.with(|state| state.manager.reserve.is_exhausted()) {
-                let cause = rsccl_os::descriptor::limit_error();
-                return Err(Error::system("connecting to other ranks", cause));
+                return Err(out_of_descriptors());
             }
             if let Some(request) = request {
                 self.use_store(request, contact)?;
@@ -278,40 +249,6 @@ impl Attempt<'_> {
         Ok(called)
     }
 
-    fn start_running(
-        &self,
-        GroupInfo { id, secret, peers: encoded }: GroupInfo,
-    ) -> Result<(Member, Roster)> {
-        let mut roster =
-            Roster { id, secret, rank: self.naming.rank, hosts: vec![], peer_info: vec![] };
-        let (mut peers, mut hosts) = (Vec::new(), HashMap::new());
-        let mut settings = None;
-        for (rank, bytes) in encoded.iter().enumerate() {
-            let peer_info: PeerInfo = postcard::from_bytes(bytes)
-                .map_err(|cause| Error::system("reading another rank's peer info", cause))?;
-            // Compared only now, so that every rank is there to be told.
-            let first = settings.get_or_insert_with(|| peer_info.settings.clone());
-            first.check(rank, &peer_info.settings, &self.naming)?;
-            let next = hosts.len() as u32;
-            roster.hosts.push(*hosts.entry(peer_info.host_id).or_insert(next));
-            roster.peer_info.push(peer_info.transport);
-            peers.push(peer_info.peer);
-        }
-        let record = Record::register(id, self.naming.clone());
-        self.control.with(|state| {
-            let joiner = state.joiners.remove(&self.member).expect("the member is still joining");
-            state.manager.seal(self.member, peers.iter().map(|peer| peer.contact.member).collect());
-            let linked = joiner.rendezvous.neighbours();
-            let mut runner = Runner::new(self.member, record.clone(), peers, &linked);
-            runner.drive(&mut state.manager, &mut state.notices, |_, _| {});
-            for (peer, event) in joiner.early {
-                runner.handle(peer, event, &mut state.manager, &mut state.notices);
-            }
-            state.runners.insert(self.member, runner);
-        });
-        Ok((Member::new(record, Some((self.control.clone(), self.member))), roster))
-    }
-
     /// By global rank, so that groups of one name stay apart if they share no member, and else meet
     /// and find that they disagree.
     fn key(&self, rank: Rank) -> String {
@@ -332,12 +269,6 @@ impl Attempt<'_> {
             joiner.contacts.insert(rank, contact);
             ask(&mut joiner.rendezvous, rank);
         });
-    }
-
-    fn with<R>(&self, change: impl FnOnce(&mut Joiner) -> R) -> R {
-        self.control.with(|it| {
-            change(it.joiners.get_mut(&self.member).expect("the member is still joining"))
-        })
     }
 
     /// Until `is_ready` holds, the rendezvous is over or `limit` has passed.

@@ -3,11 +3,14 @@
 //!
 //! The protocol is in [`rsccl_core::watch`]. This crate gives it sockets, a clock and a thread.
 
+mod attempt;
 mod clock;
 mod comparison;
 mod connection;
 mod control_thread;
+mod failed_attempts;
 mod failure;
+mod handle;
 mod hints;
 mod inbox;
 mod join;
@@ -17,6 +20,7 @@ mod member;
 mod peer_info;
 mod process;
 mod record;
+mod rejoin;
 mod report;
 mod reserve;
 mod runner;
@@ -25,9 +29,11 @@ mod status_socket;
 mod trace;
 mod verdicts;
 
+pub use handle::{Handle, Presence};
 pub use hints::{BackendOf, GroupHints, describe_group, hint_next_group};
 pub use join::{Joining, join, join_with};
 pub use member::Member;
+pub use rejoin::{Rejoining, rejoin};
 pub use rsccl_core::watch::Ticket;
 pub use rsccl_stacks::attach as attach_to_python;
 pub use settings::Settings;

@@ -1,7 +1,7 @@
 //! Carries every group's links over as few connections as there are neighbouring processes.
 
 use crate::connection::{Connection, Frame, Link};
-use crate::peer_info::{Contact, MemberId};
+use crate::peer_info::{Contact, MemberId, PROCESS};
 use crate::reserve::Reserve;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
@@ -26,6 +26,14 @@ pub enum Event {
     Lost(Loss),
     /// The peer runs another version of rsccl.
     Incompatible(String),
+}
+
+/// A message for the process itself. It opens no link at this end.
+pub struct Request {
+    pub rank: Rank,
+    pub message: Message,
+    from: MemberId,
+    connection: Token,
 }
 
 struct Route {
@@ -55,6 +63,7 @@ pub struct ConnectionManager {
     touched: BTreeSet<Token>,
     last_token: Token,
     pub events: VecDeque<(Link, Event)>,
+    pub requests: Vec<Request>,
     pub reserve: Reserve,
 }
 
@@ -76,13 +85,16 @@ impl ConnectionManager {
             touched: BTreeSet::new(),
             last_token: LISTENER,
             events: VecDeque::new(),
+            requests: Vec::new(),
             reserve: Reserve::new(),
         })
     }
 
-    pub fn add_member(&mut self, rank: Rank) -> Contact {
-        let member = u64::from_le_bytes(random());
+    pub fn add_member(&mut self, member: MemberId, rank: Rank) {
         self.members.insert(member, LocalMember { rank, roster: None });
+    }
+
+    pub fn contact(&self, member: MemberId) -> Contact {
         Contact { endpoint: self.listener.endpoint(), node: self.node, key: self.key, member }
     }
 
@@ -116,6 +128,12 @@ impl ConnectionManager {
             let frame = Frame { to: route.peer_id, from: link.0, rank, message: Some(message) };
             self.queue(route.connections[0], &frame);
         }
+    }
+
+    /// Answers as that `rank`.
+    pub fn reply(&mut self, request: &Request, rank: Rank, message: Message) {
+        let frame = Frame { to: request.from, from: PROCESS, rank, message: Some(message) };
+        self.queue(request.connection, &frame);
     }
 
     pub fn release(&mut self, link: Link) {
@@ -269,6 +287,11 @@ impl ConnectionManager {
             member.roster.as_ref().is_none_or(|it| it.get(rank) == Some(&from))
         };
         match message {
+            Some(message) if to == PROCESS => {
+                self.requests.push(Request { rank, message, from, connection: token });
+            }
+            // The link that asked has been released.
+            _ if from == PROCESS && !self.routes.contains_key(&(to, rank)) => {}
             Some(message) if self.members.get(&to).is_some_and(admits) => {
                 // A second claimant to a rank gets a number of its own, so that both can be told.
                 let is_taken = self

@@ -1,6 +1,7 @@
 use crate::control_thread::ControlThread;
 use crate::failure::fail;
-use crate::peer_info::MemberId;
+use crate::handle::{Handle, Presence};
+use crate::peer_info::{MemberId, Peer};
 use crate::record::{OnFailure, Record};
 use crate::{Ticket, clock, trace};
 use parking_lot::Mutex;
@@ -20,6 +21,8 @@ pub struct Member {
     pub(crate) record: Arc<Record>,
     /// Absent in a group of one, and after leaving.
     control: Mutex<Option<(Arc<ControlThread>, MemberId)>>,
+    /// Empty in a group of one.
+    peers: Arc<[Peer]>,
     pid: u32,
 }
 
@@ -27,8 +30,21 @@ impl Member {
     pub(crate) fn new(
         record: Arc<Record>,
         control: Option<(Arc<ControlThread>, MemberId)>,
+        peers: Arc<[Peer]>,
     ) -> Self {
-        Self { record, control: Mutex::new(control), pid: std::process::id() }
+        Self { record, control: Mutex::new(control), peers, pid: std::process::id() }
+    }
+
+    /// The handle of `rank`, in a group of several that met in a store.
+    pub fn handle(&self, rank: Rank) -> Option<Handle> {
+        let global_rank = self.record.naming.global(rank);
+        Some(Handle { peer: self.peers.get(rank)?.clone(), global_rank })
+    }
+
+    /// What keeps this rank's [handle](Self::handle) good after it has left. It must not have yet.
+    pub fn presence(&self) -> Option<Presence> {
+        let (control, _) = self.control.lock().clone()?;
+        Some(Presence::of(control, self.handle(self.record.naming.rank)?))
     }
 
     /// Has `callback` run once, on any thread, when the group fails for any reason; or now, if it

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 /// Names one rank of one group within its process. Random, so it never outlives them.
 pub type MemberId = u64;
 
+/// Stands for a process, whatever groups it is in.
+pub const PROCESS: MemberId = 0;
+
 /// How to reach a rank. It goes into the store, where other versions of rsccl must be able to read
 /// it in order to say that they differ, so a change of layout needs a new [`Contact::FORMAT`].
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,11 +44,18 @@ pub struct PeerInfo {
 }
 
 /// The part of it that the control plane keeps.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Peer {
     pub contact: Contact,
     pub host_name: String,
     pub process: Process,
+}
+
+impl Peer {
+    /// A phrase that helps to find the process.
+    pub fn location(&self) -> String {
+        format!("pid {} on {}", self.process.pid, self.host_name)
+    }
 }
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {

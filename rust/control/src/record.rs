@@ -118,7 +118,7 @@ impl Record {
             && latest.is_none_or(|(_, last)| now.since(failed) < last.age)
         {
             let error = record.failure().filter(|_| !Arc::ptr_eq(&record, self))?;
-            return Some(Elsewhere::Failed(error.message.clone()));
+            return Some(Elsewhere::Failed(error.clone().with_lost_ranks([]).message));
         }
         latest.filter(|(record, _)| !Arc::ptr_eq(record, self)).map(|(record, last)| {
             let (group, call) = (record.naming.label(), record.naming.translate(last.call));

@@ -45,8 +45,13 @@ impl Reserve {
         }
     }
 
+    /// Whether a connection has just failed, even with the spares.
+    pub fn is_short(&self) -> bool {
+        self.shortage.is_some_and(|(_, last)| last.elapsed() < GRACE)
+    }
+
     /// Whether connections have kept failing, even with the spares.
     pub fn is_exhausted(&self) -> bool {
-        self.shortage.is_some_and(|(first, last)| last - first >= GRACE && last.elapsed() < GRACE)
+        self.shortage.is_some_and(|(first, last)| last - first >= GRACE) && self.is_short()
     }
 }

@@ -29,7 +29,7 @@ pub struct Runner {
     member: MemberId,
     pub record: Arc<Record>,
     monitor: HealthMonitor,
-    peers: Vec<Peer>,
+    peers: Arc<[Peer]>,
     /// The neighbours whose health this machine's kernel can tell.
     visible: Vec<Rank>,
     pub started: Instant,
@@ -40,7 +40,7 @@ pub struct Runner {
 }
 
 impl Runner {
-    pub fn new(member: MemberId, record: Arc<Record>, peers: Vec<Peer>, linked: &[Rank]) -> Self {
+    pub fn new(member: MemberId, record: Arc<Record>, peers: Arc<[Peer]>, linked: &[Rank]) -> Self {
         let (rank, size) = (record.naming.rank, peers.len());
         let monitor = HealthMonitor::new(record.naming.clone(), linked);
         let behind = monitor.links().map(|ahead| (2 * rank + size - ahead) % size);
@@ -194,7 +194,6 @@ impl Environment for Local<'_> {
     }
 
     fn location(&self, rank: Rank) -> String {
-        let place = |peer: &Peer| format!("pid {} on {}", peer.process.pid, peer.host_name);
-        self.peers.get(rank).map_or_else(|| "not in this group".into(), place)
+        self.peers.get(rank).map_or_else(|| "not in this group".into(), Peer::location)
     }
 }

@@ -13,6 +13,7 @@ mod dtype;
 #[warn(missing_docs)]
 mod error;
 #[warn(missing_docs)]
+mod lost_ranks;
 mod op;
 #[warn(missing_docs)]
 mod paths;

@@ -53,7 +53,7 @@ impl Config {
 }
 
 /// Who is in a group.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Membership {
     /// What messages and traces call the group. It is equal on all its ranks.
     pub name: String,

@@ -41,7 +41,7 @@ impl Epoch {
         }
         self.gpu.fail(error);
         self.borrowers.recall();
-        match self.lasting.policy.stuck_work {
+        match self.stuck_work() {
             StuckWork::Leave if !self.is_given_up.load(Acquire) => return self.gpu.abandon(),
             // An aborted link would let a graph replay with its collectives left out, so it stays
             // until no graph can use it.
@@ -58,9 +58,14 @@ impl Epoch {
         self.gpu.abort();
     }
 
+    fn stuck_work(&self) -> StuckWork {
+        let is_recoverable = self.lasting.is_recoverable.load(Acquire);
+        if is_recoverable { StuckWork::Abort } else { self.lasting.policy.stuck_work }
+    }
+
     fn end_process_if_stuck(&self, error: &Error) {
         let is_stuck = || self.gpu.fail(error) && !self.is_given_up.load(Acquire);
-        if self.lasting.policy.stuck_work == StuckWork::EndProcess && is_stuck() {
+        if self.stuck_work() == StuckWork::EndProcess && is_stuck() {
             std::thread::sleep(LAST_WORDS);
             if is_stuck() {
                 end_process(error);
@@ -71,15 +76,25 @@ impl Epoch {
 
 impl Open for Epoch {
     fn close(&self, closing: Closing) {
-        if self.is_closed.swap(true, AcqRel) {
-            return;
+        if !self.is_closed.swap(true, AcqRel) {
+            self.free(closing);
         }
-        let is_patient = closing == Closing::Destroy;
+        if closing != Closing::Replace {
+            self.lasting.is_destroyed.store(true, Release);
+            self.lasting.abort_hooks.lock().clear();
+            let presence = self.presence.lock().take();
+            drop(presence);
+        }
+    }
+}
+
+impl Epoch {
+    fn free(&self, closing: Closing) {
+        let is_patient = closing != Closing::Exit;
         let is_sound = || self.member.failure().is_none();
         let is_settled = is_sound() && self.gpu.settle(CLOSING_GRACE, is_patient, &interrupted);
         self.cpu.close(CLOSING_GRACE);
         self.member.leave();
-        self.lasting.abort_hooks.lock().clear();
         self.borrowers.recall();
         if !(is_settled && is_sound()) {
             if let Some(failure) = self.member.failure() {

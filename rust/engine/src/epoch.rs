@@ -7,14 +7,15 @@ use crate::settings::GpuPolicy;
 use crate::timeouts::Timeouts;
 use crate::watchdog::Watched;
 use parking_lot::Mutex;
-use rsccl_control::{Joining, Member, Settings};
+use rsccl_control::{Handle, Joining, Member, Presence, Settings};
 use rsccl_core::{
-    AlgorithmName, DeviceKind, Error, ErrorKind, Op, Paths, Result, Store, Supervisor, Symptom,
+    AlgorithmName, DeviceKind, Error, ErrorKind, Op, Paths, Result, Roster, Store, Supervisor,
+    Symptom,
 };
 use rsccl_gpu::Journal;
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 pub type AbortHooks = Mutex<BTreeMap<i64, Arc<dyn Fn() + Send + Sync>>>;
@@ -44,14 +45,31 @@ pub struct Lasting {
     pub abort_hooks: AbortHooks,
     pub collectives: AtomicU64,
     pub is_timed: AtomicBool,
+    /// It has given out its handle, so its program means to go on after a failure.
+    pub is_recoverable: AtomicBool,
+    pub is_destroyed: AtomicBool,
+    /// How often it has been aborted or closed. Either ends an attempt to re-form it.
+    pub endings: AtomicU64,
 }
 
 impl Lasting {
     pub fn new(config: Config, timeout: Duration) -> Result<Self> {
         let (algorithm, paths, policy) = (config.check()?, config.paths()?, GpuPolicy::from_env()?);
         let (timeouts, abort_hooks, collectives, is_timed) = Default::default();
-        let lasting =
-            Self { config, algorithm, paths, policy, timeouts, abort_hooks, collectives, is_timed };
+        let (is_recoverable, is_destroyed, endings) = Default::default();
+        let lasting = Self {
+            config,
+            algorithm,
+            paths,
+            policy,
+            timeouts,
+            abort_hooks,
+            collectives,
+            is_timed,
+            is_recoverable,
+            is_destroyed,
+            endings,
+        };
         lasting.timeouts.set(timeout);
         Ok(lasting)
     }
@@ -71,6 +89,16 @@ impl Lasting {
     }
 }
 
+/// Why an epoch that has not failed takes no calls.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Hold {
+    None,
+    Suspended,
+    /// It stands in for the members that the group has yet to be given.
+    Unformed,
+}
+
 /// A group's handle, its work and the engine's threads share it.
 pub struct Epoch {
     pub process: &'static Process,
@@ -78,6 +106,12 @@ pub struct Epoch {
     pub membership: Membership,
     pub store: Arc<dyn Store>,
     pub member: Arc<Member>,
+    pub spans_hosts: bool,
+    /// Those that it was formed from, unless its members met in the store.
+    pub handles: OnceLock<Vec<Handle>>,
+    /// Passed from each epoch to the next. A group of one has none until it is asked for its handle.
+    pub presence: Mutex<Option<Arc<Presence>>>,
+    hold: AtomicU8,
     pub cpu: rsccl_cpu::Transport,
     pub gpu: rsccl_gpu::Transport,
     pub borrowers: Borrowers,
@@ -90,7 +124,7 @@ pub struct Epoch {
 }
 
 impl Epoch {
-    /// Meets the other members, and connects to them on the CPU.
+    /// Meets the other members in the store, and connects to them on the CPU.
     pub fn form(
         lasting: Arc<Lasting>,
         store: Arc<dyn Store>,
@@ -102,17 +136,33 @@ impl Epoch {
             let size = global_ranks.len();
             return Err(Error::invalid(format_args!("a group of {size} has no rank {rank}")));
         }
+        let join = |peer_info, settings| {
+            let (store, rank, interrupt) = (&*store, *rank, &interrupted);
+            let joining =
+                Joining { store, name, rank, global_ranks, peer_info, timeout, interrupt };
+            rsccl_control::join_with(joining, settings)
+        };
+        let epoch = Self::form_by(join, lasting, store.clone(), membership.clone(), timeout)?;
+        *epoch.presence.lock() = epoch.member.presence().map(Arc::new);
+        Ok(epoch)
+    }
+
+    /// The same with any way to `meet`, which is given this rank's peer info.
+    pub fn form_by(
+        meet: impl FnOnce(Vec<u8>, Settings) -> Result<(Member, Roster)>,
+        lasting: Arc<Lasting>,
+        store: Arc<dyn Store>,
+        membership: Membership,
+        timeout: Duration,
+    ) -> Result<Arc<Self>> {
         let Config { deterministic, high_priority_stream, shared_memory_bytes, nccl, .. } =
             lasting.config.clone();
-        let (process, interrupt) = (Process::current(), &interrupted);
+        let process = Process::current();
 
         let (paths, compression) = (lasting.paths, lasting.paths.compression);
         let cpu_config = rsccl_cpu::Config { shared_memory_bytes, compression };
         let endpoint = rsccl_cpu::Endpoint::bind(&cpu_config)?;
-        let (rank, peer_info) = (*rank, endpoint.peer_info());
-        let joining =
-            Joining { store: &*store, name, rank, global_ranks, peer_info, timeout, interrupt };
-        let (member, roster) = rsccl_control::join_with(joining, lasting.shared_settings())?;
+        let (member, roster) = meet(endpoint.peer_info(), lasting.shared_settings())?;
         let member = Arc::new(member);
         let stop = || interrupted() || member.failure().is_some();
         let queues = Queues::default();
@@ -129,6 +179,10 @@ impl Epoch {
             membership,
             store,
             member,
+            spans_hosts: roster.hosts.contains(&1),
+            handles: OnceLock::new(),
+            presence: Mutex::default(),
+            hold: AtomicU8::default(),
             cpu,
             gpu,
             borrowers: Borrowers::default(),
@@ -168,6 +222,30 @@ impl Epoch {
             }
             None => Ok(()),
         }
+    }
+
+    #[inline]
+    pub fn check_ready(&self) -> Result<()> {
+        self.check_usable()?;
+        if self.is_held(Hold::None) { Ok(()) } else { Err(self.refusal()) }
+    }
+
+    #[inline]
+    pub fn is_held(&self, hold: Hold) -> bool {
+        self.hold.load(Relaxed) == hold as u8
+    }
+
+    pub fn set_hold(&self, hold: Hold) {
+        self.hold.store(hold as u8, Relaxed);
+    }
+
+    #[cold]
+    fn refusal(&self) -> Error {
+        let state = match self.is_held(Hold::Suspended) {
+            true => "is suspended; all its ranks must call resume() first",
+            false => "has no members yet; it was made to be reconfigured first",
+        };
+        Error::unsupported(format_args!("group {} {state}", self.membership.name))
     }
 }
 

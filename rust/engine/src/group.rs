@@ -2,21 +2,29 @@
 
 use crate::config::{Config, Membership};
 use crate::epoch::{Epoch, Lasting};
+use crate::lent::Lent;
 use crate::process::{Closing, Open, interrupted};
 use crate::timeouts::LONGEST;
+use arc_swap::{ArcSwap, Guard};
+use parking_lot::Mutex;
 use rsccl_core::{Error, ErrorKind, Rank, Result, Store};
 use rsccl_gpu::Region;
-use std::collections::BTreeSet;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 /// Ranks that communicate. It may be used from several threads, and closes when dropped.
 pub struct Group {
     /// Leaked in a forked child, where dropping it would disturb the parent.
-    epoch: ManuallyDrop<Arc<Epoch>>,
+    epoch: ManuallyDrop<ArcSwap<Epoch>>,
+    lasting: ManuallyDrop<Arc<Lasting>>,
+    /// What [`membership`](Self::membership) has lent, which must outlast its epoch.
+    memberships: Lent<Membership>,
+    failures: Lent<Error>,
+    /// Held while the members change, and while the group is suspended or resumed.
+    pub(crate) changing: Mutex<()>,
 }
 
 impl Group {
@@ -28,20 +36,31 @@ impl Group {
         config: Config,
     ) -> Result<Self> {
         let lasting = Arc::new(Lasting::new(config, timeout)?);
-        let epoch = Epoch::form(lasting, store, membership, timeout.min(LONGEST))?;
-        Ok(Self { epoch: ManuallyDrop::new(epoch) })
+        Epoch::form(lasting, store, membership, timeout.min(LONGEST)).map(Self::of)
+    }
+
+    pub(crate) fn of(epoch: Arc<Epoch>) -> Self {
+        let lasting = ManuallyDrop::new(epoch.lasting.clone());
+        let (memberships, failures, changing) = Default::default();
+        Self { epoch: ManuallyDrop::new(epoch.into()), lasting, memberships, failures, changing }
     }
 
     /// The members and links that serve the group now.
     #[inline]
-    pub(crate) fn epoch(&self) -> &Arc<Epoch> {
-        &self.epoch
+    pub(crate) fn epoch(&self) -> Guard<Arc<Epoch>> {
+        self.epoch.load()
     }
 
-    /// The same, unless the group has failed or closed.
+    /// The same, unless the group takes no calls.
     #[inline]
-    pub(crate) fn usable_epoch(&self) -> Result<&Arc<Epoch>> {
-        self.epoch.check_usable().map(|()| self.epoch())
+    pub(crate) fn usable_epoch(&self) -> Result<Guard<Arc<Epoch>>> {
+        let epoch = self.epoch();
+        epoch.check_ready().map(|()| epoch)
+    }
+
+    /// Gives back the epoch that has served so far.
+    pub(crate) fn replace_epoch(&self, next: Arc<Epoch>) -> Arc<Epoch> {
+        self.epoch.swap(next)
     }
 
     /// The membership of a new group of `ranks`, in that order, if this rank is among them.
@@ -57,82 +76,65 @@ impl Group {
         Ok(position.map(|rank| Membership { name: name.into(), rank, global_ranks }))
     }
 
-    /// A new group without the `excluded` ranks, which take no part. This one may have failed.
-    pub fn shrink_with(
-        &self,
-        excluded: &[Rank],
-        timeout: Duration,
-        config: Config,
-    ) -> Result<Self> {
-        // The name is a key in the store, so it must not depend on how each rank lists them.
-        let excluded = BTreeSet::from_iter(excluded);
-        let kept: Vec<_> = (0..self.size()).filter(|rank| !excluded.contains(rank)).collect();
-        let name = format!("{} without {:?}", self.membership().name, Vec::from_iter(excluded));
-        let membership = self.subset(&name, &kept)?;
-        let membership =
-            membership.ok_or_else(|| Error::invalid("an excluded rank cannot shrink"))?;
-        let store = Prefixed { prefix: format!("{name}/"), store: self.epoch.store.clone() };
-        Self::join_with(Arc::new(store), membership, timeout, config)
-    }
-
-    /// Who is in the group.
+    /// Who is in the group now.
     pub fn membership(&self) -> &Membership {
-        &self.epoch.membership
+        self.memberships.lend(&self.epoch().membership)
     }
 
     /// This process's position in the group.
     pub fn rank(&self) -> Rank {
-        self.membership().rank
+        self.epoch().membership.rank
     }
 
     /// How many ranks the group has.
     pub fn size(&self) -> usize {
-        self.membership().global_ranks.len()
+        self.epoch().membership.global_ranks.len()
     }
 
     /// How long a call may wait for other ranks.
     pub fn timeout(&self) -> Duration {
-        self.epoch.lasting.timeouts.current()
+        self.lasting.timeouts.current()
     }
 
     /// Sets the timeout of later calls.
     pub fn set_timeout(&self, timeout: Duration) {
-        self.epoch.lasting.timeouts.set(timeout);
+        self.lasting.timeouts.set(timeout);
     }
 
     /// Lengthens the timeout until the next call has finished.
     pub fn extend_timeout(&self, by: Duration) {
-        self.epoch.lasting.timeouts.extend(by);
+        self.lasting.timeouts.extend(by);
     }
 
     /// Makes later calls return work that knows its duration.
     pub fn enable_timing(&self) {
-        self.epoch.lasting.is_timed.store(true, Relaxed);
+        self.lasting.is_timed.store(true, Relaxed);
     }
 
     /// How many collective calls this rank has made.
     pub fn sequence_number(&self) -> u64 {
-        self.epoch.lasting.collectives.load(Relaxed)
+        self.lasting.collectives.load(Relaxed)
     }
 
     /// Why the group has failed, if it has.
     pub fn failure(&self) -> Option<&Error> {
-        self.epoch.member.failure()
+        self.epoch().member.failure().map(|failure| self.failures.lend(failure))
     }
 
     /// Whether the group has neither failed nor closed.
     pub fn is_usable(&self) -> bool {
-        self.epoch.check_usable().is_ok()
+        self.epoch().check_usable().is_ok()
     }
 
     /// Which transports serve the group, and why.
     pub fn describe(&self) -> String {
-        self.epoch.cpu.describe()
+        self.epoch().cpu.describe()
     }
 
     /// The GPU that the group first used.
     pub fn gpu(&self) -> Option<i32> {
-        self.epoch.process.is_current().then(|| self.epoch.gpu.device()).flatten()
+        let epoch = self.epoch();
+        epoch.process.is_current().then(|| epoch.gpu.device()).flatten()
     }
 
     /// Connects the ranks' GPUs now and not in the first call. All ranks call it.
@@ -144,7 +146,8 @@ impl Group {
     /// of this group's ranks call it, each with its own subgroup if it has one.
     pub fn split_gpu(&self, child: Option<&Self>, device: i32) -> Result<()> {
         let timeout = child.unwrap_or(self).timeout();
-        let child = child.map(|it| (&it.epoch.gpu, it.membership().global_ranks[0] as i32));
+        let child = child.map(Self::epoch);
+        let child = child.as_ref().map(|it| (&it.gpu, it.membership.global_ranks[0] as i32));
         self.usable_epoch()?.gpu.split(child, device, timeout, &interrupted)
     }
 
@@ -182,67 +185,60 @@ impl Group {
 impl Group {
     /// Leaves the group and frees what it holds. Work that is still pending a second later fails.
     pub fn close(&self) {
-        if self.epoch.process.is_current() {
-            self.epoch.close(Closing::Destroy);
-        }
+        self.end(Closing::Destroy);
     }
 
-    /// Fails the group on every rank, without waiting for pending work.
+    /// Fails the group on every rank, without waiting for pending work. It can still be shrunk or
+    /// re-formed.
     pub fn abort(&self) {
+        self.end(Closing::Replace);
+    }
+
+    fn end(&self, closing: Closing) {
+        // First, so that an epoch which takes over just now is ended by the thread that made it.
+        self.lasting.is_destroyed.fetch_or(closing == Closing::Destroy, SeqCst);
+        self.lasting.endings.fetch_add(1, SeqCst);
         let epoch = self.epoch();
+        if !epoch.process.is_current() {
+            return;
+        }
         // A closing group is not spared: another thread may be waiting in `close`.
-        if epoch.process.is_current() && self.failure().is_none() {
+        if closing == Closing::Replace && epoch.member.failure().is_none() {
             let rank = epoch.membership.rank;
             epoch.give_up(Error::new(ErrorKind::Aborted, format!("rank {rank} aborted the group")));
         }
-        self.close();
+        epoch.close(closing);
     }
 
     /// Calls `hook` on another thread when the group fails, before its GPU work is stopped.
     pub fn add_abort_hook(&self, id: i64, hook: impl Fn() + Send + Sync + 'static) {
-        self.epoch.lasting.abort_hooks.lock().insert(id, Arc::new(hook));
+        self.lasting.abort_hooks.lock().insert(id, Arc::new(hook));
     }
 
     /// Forgets the hook that was added as `id`.
     pub fn remove_abort_hook(&self, id: i64) {
-        self.epoch.lasting.abort_hooks.lock().remove(&id);
+        self.lasting.abort_hooks.lock().remove(&id);
     }
 
     /// Calls `hook` once, however the group ends, before the communicators that
     /// [`connect_gpu`](Self::connect_gpu) gave out are freed. It must not call into the group.
     pub fn before_gpu_release(&self, hook: impl FnOnce() + Send + 'static) {
-        self.epoch.borrowers.add(Box::new(hook));
+        self.epoch().borrowers.add(Box::new(hook));
         if !self.is_usable() {
-            self.epoch.borrowers.recall();
+            self.epoch().borrowers.recall();
         }
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if self.epoch.process.is_current() {
-            self.epoch.close(Closing::Destroy);
-            // SAFETY: the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.epoch) };
+        if self.epoch().process.is_current() {
+            self.close();
+            // SAFETY: the fields are not used again.
+            unsafe {
+                ManuallyDrop::drop(&mut self.epoch);
+                ManuallyDrop::drop(&mut self.lasting);
+            }
         }
-    }
-}
-
-struct Prefixed {
-    prefix: String,
-    store: Arc<dyn Store>,
-}
-
-impl Store for Prefixed {
-    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.store.set(&(self.prefix.clone() + key), value)
-    }
-
-    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        self.store.get(&(self.prefix.clone() + key))
-    }
-
-    fn remove(&self, key: &str) -> Result<()> {
-        self.store.remove(&(self.prefix.clone() + key))
     }
 }

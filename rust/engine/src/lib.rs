@@ -27,15 +27,19 @@ mod comparison;
 mod config;
 mod ending;
 mod epoch;
+mod estimates;
 mod group;
 mod launcher;
+mod lent;
 mod method;
 mod notifier;
 mod process;
+mod reforming;
 mod released;
 mod settings;
 mod slices;
 mod submit;
+mod suspending;
 mod tcp_store;
 mod timeouts;
 mod unanimity;
@@ -47,16 +51,17 @@ pub use config::{Config, Membership};
 pub use group::Group;
 pub use method::Method;
 pub use process::{operation_counts, prepare_exit, set_interrupt};
+pub use reforming::Reform;
 pub use released::{Algorithm, Op, Options};
-pub use rsccl_control::dump_trace;
+pub use rsccl_control::{Handle, dump_trace};
 pub use rsccl_core::{
     AlgorithmName, Buffer, Codec, Compression, DType, Done, Error, ErrorKind, Factor, Kind,
     LocalTransport, NetworkTransport, Op as Operation, Outcome, Parts, Rank, ReduceOp, Result,
     Store,
 };
 pub use rsccl_gpu::{
-    NcclConfig, Region, Stream, allocate, compile_kernels, free, nccl_version, tunable_algorithms,
-    tuning_file,
+    MemoryUse, NcclConfig, Region, Stream, allocate, compile_kernels, free, nccl_version,
+    tunable_algorithms, tuning_file,
 };
 pub use rsccl_gpu::{nvshmem, raw};
 pub use rsccl_net::hint_master;

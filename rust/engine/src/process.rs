@@ -21,6 +21,8 @@ pub enum Closing {
     /// GPU work that a stream already relies on runs to its end: a program may finish with a
     /// collective that a slower rank has yet to reach.
     Destroy,
+    /// The same, but the group may go on in another epoch.
+    Replace,
     /// The operating system frees the rest, and sooner.
     Exit,
 }

@@ -54,7 +54,7 @@ impl Group {
     pub unsafe fn enqueue(&self, ops: &mut [Op], call: &Call) -> Result<Option<Work>> {
         let epoch = self.usable_epoch()?;
         let lasting = &epoch.lasting;
-        let (rank, size) = (epoch.membership.rank, self.size());
+        let (rank, size) = (epoch.membership.rank, epoch.membership.global_ranks.len());
         let timeout = call.timeout.map_or_else(|| lasting.timeouts.current(), |t| t.min(LONGEST));
         for op in ops.iter_mut() {
             op.validate(rank, size)?;
@@ -169,7 +169,7 @@ impl Epoch {
     }
 
     #[inline]
-    unsafe fn run_on_cpu(&self, ops: &[Op], timeout: Duration) -> Result<()> {
+    pub(crate) unsafe fn run_on_cpu(&self, ops: &[Op], timeout: Duration) -> Result<()> {
         // Most calls are one operation, and for a small one even an inline vector shows.
         let first = self.member.begin(DeviceKind::Cpu, &ops[0], timeout);
         let rest = (ops.len() > 1).then(|| self.begin(&ops[1..], timeout));

@@ -72,6 +72,22 @@ pub const PERSISTENT_BYTES: c_int = 2;
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
 
+/// `ncclSimInfo_t`, as of release 2.22.
+#[repr(C)]
+pub struct SimInfo {
+    size: usize,
+    magic: u32,
+    version: u32,
+    /// Negative if NCCL has no estimate.
+    pub microseconds: f32,
+}
+
+impl Default for SimInfo {
+    fn default() -> Self {
+        Self { size: size_of::<Self>(), magic: 0x7468_5283, version: 22200, microseconds: -1.0 }
+    }
+}
+
 /// Device addresses and opaque handles, which the host never follows, are plain integers.
 pub type Comm = usize;
 pub type Stream = usize;
@@ -137,6 +153,7 @@ api! {
         all_to_all = "ncclAlltoAll" (Addr, Addr, usize, DataType, Comm, Stream);
         comm_window_register = "ncclCommWindowRegister" (Comm, Addr, usize, *mut usize, c_int);
         comm_window_deregister = "ncclCommWindowDeregister" (Comm, usize);
+        group_simulate_end = "ncclGroupSimulateEnd" (*mut SimInfo);
         comm_suspend = "ncclCommSuspend" (Comm, c_int);
         comm_resume = "ncclCommResume" (Comm);
         comm_mem_stats = "ncclCommMemStats" (Comm, c_int, *mut u64);

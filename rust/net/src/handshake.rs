@@ -18,7 +18,7 @@ use std::ops::Range;
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Ranks work together only if this is equal. Builds between two releases share a version, so raise
 /// the protocol's number with any change to what ranks send each other.
-pub const WIRE_VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
+pub const WIRE_VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 3)");
 const _: () = assert!(WIRE_VERSION.len() <= VERSION_FIELD.end - VERSION_FIELD.start);
 
 pub type Secret = [u8; 32];

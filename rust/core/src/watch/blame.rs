@@ -43,6 +43,14 @@ pub(super) struct Evidence {
     pub silences: BTreeMap<Rank, (Silence, Option<NumberedCall>)>,
 }
 
+impl Evidence {
+    /// The ranks whose hosts are down or cut off, as far as any neighbour can tell.
+    pub fn unreachable(&self) -> Vec<Rank> {
+        let silent = self.silences.iter().filter(|(rank, _)| !self.answers.contains_key(rank));
+        silent.filter(|(_, it)| it.0 == Silence::Unreachable).map(|(rank, _)| *rank).collect()
+    }
+}
+
 pub(super) struct Diagnosis<'a> {
     pub naming: &'a Naming,
     pub question: &'a Question,

@@ -25,6 +25,15 @@ pub enum Message {
     RollCall(Candidate),
     Present(Vec<Rank>),
 
+    /// Asks a process, whatever its groups, whether it has come to an attempt to form one.
+    Probe {
+        attempt: AttemptId,
+        to: Rank,
+    },
+    ProbeReply(bool),
+    /// Tells a process that an attempt has failed. It keeps that for a rank that comes late.
+    Abandoned(AttemptId, Error),
+
     /// Opens a link, or answers that.
     Hello,
     Failed(Error),
@@ -33,6 +42,8 @@ pub enum Message {
     Departed(Vec<Departure>),
     /// Ranks that were found gone, though no departure of theirs has been heard of.
     Absent(Vec<Rank>),
+    /// Ranks whose links ended without a departure notice.
+    Died(Vec<Rank>),
     /// The sender's latest call, kept in case it can never answer again.
     Progress(NumberedCall),
     /// On its way between two ranks that need not have a link.
@@ -67,6 +78,9 @@ pub enum Message {
     Report(SurveyId, Rank, Box<Report>),
     NoReport(SurveyId, Vec<(Rank, Silence, Option<NumberedCall>)>),
 }
+
+/// Names one attempt to form a group without a store. All its ranks can work it out.
+pub type AttemptId = u128;
 
 /// What rank 0 hands out once it has every rank's peer info.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

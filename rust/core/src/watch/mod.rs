@@ -3,10 +3,12 @@
 //! [`Rendezvous`] and then [`HealthMonitor`] take messages and the time, and give back [`Action`]s.
 
 mod agreement;
+mod attendance;
 mod audit;
 mod blame;
 mod call;
 mod candidate;
+mod deaths;
 mod departures;
 mod environment;
 mod inquiry;
@@ -25,6 +27,7 @@ mod survey;
 mod tests;
 
 pub use agreement::{Peers, Scope};
+pub use attendance::Attendance;
 pub use audit::Check;
 pub use blame::late_ranks;
 pub use call::NumberedCall;
@@ -33,7 +36,7 @@ pub use environment::Environment;
 pub use journal::{
     Activity, Aged, Entry, Journal, Now, STUCK_AFTER, SharedJournal, Ticket, Timestamp, Transfers,
 };
-pub use message::{Action, Blob, Elsewhere, GroupInfo, Loss, Message, Round, Status};
+pub use message::{Action, AttemptId, Blob, Elsewhere, GroupInfo, Loss, Message, Round, Status};
 pub use monitor::{FINDING_LASTS, HealthMonitor, TICK};
 pub use naming::Naming;
 pub use rendezvous::{Rendezvous, StoreRequest};

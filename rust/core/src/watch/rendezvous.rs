@@ -30,7 +30,7 @@ pub enum StoreRequest {
 }
 
 /// Those with the most ranks below them come first.
-fn children(rank: Rank, size: usize) -> impl Iterator<Item = Rank> {
+pub fn children(rank: Rank, size: usize) -> impl Iterator<Item = Rank> {
     let bits = rank.trailing_zeros().min(size.next_power_of_two().ilog2());
     (0..bits).rev().map(move |bit| rank + (1 << bit)).filter(move |&child| child < size)
 }

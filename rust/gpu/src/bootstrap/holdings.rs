@@ -1,6 +1,6 @@
 //! The list of what a group's links hold, so that a suspended group can give it back.
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rsccl_core::Result;
 use std::sync::{Arc, Weak};
 
@@ -32,17 +32,21 @@ pub trait Holding: Send + Sync {
 }
 
 #[derive(Default)]
-pub struct Holdings(Mutex<Vec<Weak<dyn Holding>>>);
+pub struct Holdings {
+    list: Mutex<Vec<Weak<dyn Holding>>>,
+    /// Whoever would have the GPU touch the memory outside a call holds this meanwhile.
+    pub are_released: RwLock<bool>,
+}
 
 impl Holdings {
     /// It is listed for as long as it lives.
     pub fn add(&self, holding: &Arc<impl Holding + 'static>) {
-        let mut list = self.0.lock();
+        let mut list = self.list.lock();
         list.retain(|it| it.strong_count() > 0);
         list.push(Arc::downgrade(holding) as _);
     }
 
     pub fn all(&self) -> Vec<Arc<dyn Holding>> {
-        self.0.lock().iter().filter_map(Weak::upgrade).collect()
+        self.list.lock().iter().filter_map(Weak::upgrade).collect()
     }
 }

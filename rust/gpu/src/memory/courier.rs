@@ -47,6 +47,12 @@ impl Courier {
         sent.try_for_each(|outcome| outcome.map_err(passing_failed))
     }
 
+    /// Drops the descriptors that wait to be received.
+    pub fn discard(&self) -> Result<()> {
+        while self.socket.receive().map_err(passing_failed)?.is_some() {}
+        Ok(())
+    }
+
     /// Gives `map` each peer's descriptor, once all have been sent.
     pub fn receive(&self, mut map: impl FnMut(Rank, OwnedFd) -> Result<()>) -> Result<()> {
         let mut awaited: Vec<_> =

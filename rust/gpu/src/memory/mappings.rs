@@ -81,6 +81,8 @@ impl Holding for Mappings {
 
     fn release(&self) -> Result<()> {
         let _entered = self.member().device.enter()?;
+        // What peers sent for a resumption that failed would keep their memory, and be mapped next.
+        self.courier.discard()?;
         self.ranges.lock().unmap()
     }
 

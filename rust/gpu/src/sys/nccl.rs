@@ -4,6 +4,7 @@ use super::cuda::Stream;
 use super::nccl_config::NcclConfig;
 use rsccl_core::{DType, Factor, Rank, ReduceOp, Result, Symptom};
 use rsccl_nccl_sys::UniqueId;
+use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Comm(pub usize);
@@ -114,6 +115,10 @@ pub trait Nccl: Send + Sync {
     fn abort_in_use(&self, comm: Comm, wait_for_them: &dyn Fn()) -> Result<()>;
     fn destroy(&self, comm: Comm) -> Result<()>;
 
+    /// How long NCCL expects `step` to take, if it can say. Nothing is enqueued.
+    fn simulate(&self, _comm: Comm, _stream: Stream, _step: Step) -> Result<Option<Duration>> {
+        Ok(None)
+    }
     /// Frees the buffers that this NCCL can free, or takes them again. All ranks call it together.
     fn set_suspended(&self, _comm: Comm, _is_suspended: bool) -> Result<()> {
         Ok(())

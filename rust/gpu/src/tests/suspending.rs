@@ -2,6 +2,7 @@
 
 use super::collectives::{COUNT, expect, part, total};
 use super::fixture::*;
+use crate::device::poll_for;
 use crate::memory::Pinned;
 use rsccl_core::*;
 use std::os::fd::AsFd;
@@ -40,6 +41,33 @@ fn a_graph_outlasts_the_memory_of_every_link() {
             assert_eq!(job.gpu.paused().memory.mapped(), before);
         }
     }
+}
+
+#[test]
+fn a_resumption_that_is_undone_leaves_nothing_for_the_next() {
+    let job = Job::new(Layout::SharedGpu, 2);
+    let sum = |me: &Member| {
+        let buffer = me.tensor(&part(me.rank, 0));
+        me.run(in_place(Kind::AllReduce, buffer));
+        vec![buffer]
+    };
+    job.each(sum);
+    release(&job);
+    job.ranks[0].transport.restore_memory().unwrap();
+    job.each(|me| me.transport.undo_restore().unwrap());
+    restore(&job);
+    assert_eq!(expect(&job, &job.each(sum), |_| total(2, 0)), Ok(()));
+}
+
+#[test]
+fn an_abort_touches_no_memory_that_is_released() {
+    let job = Job::new(Layout::SharedGpu, 2);
+    job.each(|me| me.all_reduce());
+    release(&job);
+    job.each(|me| (me.transport.fail(&Error::interrupted()), me.transport.abort()));
+    let is_freed = |me: &Member| me.transport.channels.all()[0].links.read().is_none();
+    assert!(poll_for(TIMEOUT, || job.ranks.iter().all(is_freed)));
+    assert_eq!(job.finish(), Ok(()));
 }
 
 #[test]

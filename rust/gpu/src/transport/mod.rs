@@ -1,6 +1,7 @@
 //! The entry: routes a batch to channels, and ends a group.
 
 mod channels;
+mod estimates;
 mod notices;
 mod pair_state;
 mod pairs;

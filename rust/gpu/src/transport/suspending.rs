@@ -39,7 +39,13 @@ impl Transport {
 
     /// Frees the links' memory, and keeps its addresses.
     pub fn release_memory(&self) -> Result<()> {
-        self.group.regions.holdings.all().iter().try_for_each(|it| it.release())?;
+        for channel in self.channels.all() {
+            // A graph's replay may be running, and must stay cancellable until it ends.
+            let _entered = channel.member.device.enter()?;
+            channel.member.device.cuda.unmap(&[], 0)?;
+        }
+        *self.group.regions.holdings.are_released.write() = true;
+        self.undo_restore()?;
         self.suspend_nccl(true)
     }
 
@@ -48,9 +54,15 @@ impl Transport {
         self.group.regions.holdings.all().iter().try_for_each(|it| it.restore())
     }
 
+    /// Gives back what the first step took, for when some rank could not take it all.
+    pub fn undo_restore(&self) -> Result<()> {
+        self.group.regions.holdings.all().iter().try_for_each(|it| it.release())
+    }
+
     /// The second step.
     pub fn reconnect_memory(&self) -> Result<()> {
         self.group.regions.holdings.all().iter().try_for_each(|it| it.map_peers())?;
+        *self.group.regions.holdings.are_released.write() = false;
         self.suspend_nccl(false)
     }
 

@@ -98,7 +98,7 @@ impl HealthMonitor {
                 let still_waits = activity(local).waiting.iter().any(|it| it.call == wait.call);
                 self.publish(*round, still_waits.then(|| naming.say(verdict)), local);
             }
-            _ => self.fail(naming.error(kind, verdict)),
+            _ => self.fail(naming.error(kind, verdict).with_lost_ranks(evidence.unreachable())),
         }
     }
 

@@ -9,6 +9,7 @@ mod surveying;
 use super::agreement::Agreement;
 use super::audit::Audit;
 use super::blame::Question;
+use super::deaths::Deaths;
 use super::departures::Departures;
 use super::inquiry::{Inquiry, Role};
 use super::message::Departure;
@@ -37,6 +38,7 @@ pub struct HealthMonitor {
     /// The first rank whose link ended without a departure notice, and any that followed.
     lost_peers: Vec<(Rank, Loss, Duration)>,
     departures: Departures,
+    deaths: Deaths,
     untold: Vec<Departure>,
     untold_absent: Vec<Rank>,
     told_this_tick: bool,
@@ -69,6 +71,7 @@ impl HealthMonitor {
             repair_at: None,
             lost_peers: Vec::new(),
             departures: Departures::default(),
+            deaths: Deaths::default(),
             untold: Vec::new(),
             untold_absent: Vec::new(),
             told_this_tick: false,
@@ -122,6 +125,7 @@ impl HealthMonitor {
             }
             _ if self.failure.is_some() => {}
             Message::Failed(error) => self.fail(error),
+            Message::Died(ranks) => self.deaths.note(&ranks, &mut self.overlay),
             Message::Absent(ranks) => self.note_absent(&ranks, local),
             Message::Progress(call) => drop(self.neighbours_last.insert(from, call)),
             Message::Routed(packet) => {
@@ -175,6 +179,8 @@ impl HealthMonitor {
     pub fn diagnose(&mut self, symptom: Symptom, local: &dyn Environment) {
         let question = match symptom {
             Symptom::Known(error) => {
+                // It may be another group's, whose ranks are not these.
+                let error = error.with_lost_ranks([]);
                 return self.fail_with(self.naming.own(&error), self.naming.for_peers(&error));
             }
             Symptom::Mismatch { call, mut error } => {
@@ -219,6 +225,7 @@ impl HealthMonitor {
             return local.journal().lock().swap_checks(&mut self.checks);
         }
         self.tell_absences();
+        self.deaths.tick(&mut self.overlay);
         self.router.tick(&mut self.overlay, local);
         let activity = self.review(local);
         let fault = self
@@ -281,6 +288,10 @@ impl HealthMonitor {
 
     fn fail_with(&mut self, own: Error, for_peers: Error) {
         if self.failure.is_none() {
+            let left = self.departures.all().map(|departure| departure.rank);
+            let lost = own.lost_ranks().into_iter().chain(self.deaths.all()).chain(left);
+            let lost: Vec<_> = lost.filter(|rank| *rank != self.naming.rank).collect();
+            let [own, for_peers] = [own, for_peers].map(|it| it.with_lost_ranks(lost.clone()));
             self.overlay.flood(&Message::Failed(for_peers.clone()));
             self.overlay.actions.push(Action::Fail(own));
             self.failure = Some(for_peers);

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 /// From a death to the failure. A last message may be on its way, or a last operation about to end.
 const SETTLE: Duration = Duration::from_millis(100);
+/// The same once a call has failed. Other ranks may be dying along with the first.
+const SHORT_SETTLE: Duration = Duration::from_millis(20);
 /// From a departure to new links. Ranks mostly leave together, and then none are needed.
 const REPAIR_DELAY: Duration = Duration::from_millis(100);
 
@@ -77,12 +79,18 @@ impl HealthMonitor {
             self.overlay.actions.push(Action::Warn(warning));
         }
         self.lost_peers.push((rank, loss, local.time()));
+        if self.failure.is_none() {
+            self.deaths.note(&[rank], &mut self.overlay);
+        }
     }
 
     pub(super) fn death(&self, local: &dyn Environment) -> Option<Error> {
         let (rank, loss, since) = self.lost_peers.first()?;
-        let is_due = local.time() >= *since + SETTLE || self.own_failure.is_some();
-        is_due.then(|| self.death_error(*rank, loss, local))
+        let settle = if self.own_failure.is_some() { SHORT_SETTLE } else { SETTLE };
+        // A process that was killed keeps its sockets until it has freed its memory.
+        let dying = self.links().filter(|peer| local.was_killed(*peer));
+        let is_due = local.time() >= *since + settle;
+        is_due.then(|| self.death_error(*rank, loss, local).with_lost_ranks(dying))
     }
 
     fn death_error(&self, rank: Rank, loss: &Loss, local: &dyn Environment) -> Error {

@@ -28,7 +28,17 @@ fn thousands_hear_of_a_death_at_once_over_few_links() {
     world.states[1] = State::Stopped;
     world.pass(200);
     world.expect(&["group g: rank 0, pid 0, died"]);
-    assert!(world.nodes.iter().all(|node| node.sent <= 22));
+    assert!(world.nodes.iter().all(|node| node.sent <= 2 * 22));
+}
+
+#[test]
+fn thousands_learn_of_every_rank_that_died_with_a_host() {
+    let (mut world, dead) = (World::new(MANY), Vec::from_iter((0..8).chain([700, 1333])));
+    dead.iter().for_each(|&rank| world.kill(rank));
+    world.pass(200);
+    for rank in world.running() {
+        assert_eq!(world.nodes[rank].failure.as_ref().unwrap().lost_ranks(), dead);
+    }
 }
 
 #[test]
@@ -40,8 +50,8 @@ fn the_first_rank_to_be_killed_is_logged_at_once() {
     world.kill(1);
     world.pass(200);
     let Node { warnings, failure, .. } = &world.nodes[0];
-    assert_eq!(*warnings, [failure.clone().unwrap().message]);
-    world.expect(&["rank 2, pid 2, died"]);
+    assert_eq!(*warnings, [failure.clone().unwrap().with_lost_ranks([]).message]);
+    world.expect(&["rank 2, pid 2, died", "(Lost ranks: 1, 2.)"]);
 }
 
 #[test]
@@ -57,6 +67,7 @@ fn thousands_that_time_out_together_hold_one_inquiry() {
         "its last known operation was barrier() #1",
         "rank 1500, pid 1500, is alive; its last operation here was barrier() #1",
     ]);
+    assert!(world.nodes[1].failure.as_ref().unwrap().lost_ranks().is_empty());
     let sent: usize = world.nodes.iter().map(|node| node.sent).sum();
     assert!(sent < 400 * MANY, "{} messages a rank", sent / MANY);
 }
@@ -93,7 +104,7 @@ fn each_side_of_a_partition_names_the_other() {
     world.states[40..].fill(State::CutOff);
     time_out_without(&mut world, &[]);
     world.pass(1100);
-    world.expect(&["waiting for ranks 40-63.", "is unreachable"]);
+    world.expect(&["waiting for ranks 40-63.", "is unreachable", "(Lost ranks: 40-63.)"]);
     assert!(world.nodes[63].failure.as_ref().unwrap().message.contains("waiting for ranks 0-39."));
 }
 

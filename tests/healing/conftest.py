@@ -1,0 +1,3 @@
+from faults.conftest import layout, traces
+
+__all__ = ["layout", "traces"]

@@ -1,0 +1,103 @@
+"""A group that gives its memory back."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rsccl
+from faults.common import caught, expect
+
+MIB = 2**20
+
+
+def _sleep_and_wake(me):
+    comm = rsccl.Communicator.of()
+    work = dist.all_reduce(total := me.tensor([me.rank + 1]), async_op=True)
+    for _ in range(2):
+        comm.suspend()
+    assert work.is_completed() and total.item() == 3
+    stats = comm.memory_stats()
+    assert (stats["suspended"], stats["links"], stats["pinned"]) == (1, 0, 0)
+    assert stats["total"] == stats["suspend"] + stats["persist"]
+    for call in (
+        dist.barrier,
+        lambda: dist.all_reduce(total),
+        lambda: comm.send(total, 1 - me.rank),
+    ):
+        with pytest.raises(dist.DistBackendError, match=r"is suspended; .* call resume\(\)"):
+            call()
+    for _ in range(2):
+        comm.resume()
+    dist.all_reduce(total)
+    return total.item(), comm.memory_stats()["suspended"]
+
+
+def test_a_suspended_group_refuses_calls_until_it_resumes(ranks, device):
+    assert ranks(2, device).run(_sleep_and_wake) == [(6, 0)] * 2
+
+
+def _suspend_alone(me):
+    me.init()
+    rsccl.Communicator.of().suspend() if me.rank == 0 else dist.barrier()
+
+
+def test_a_rank_that_suspends_alone_is_a_mismatch(ranks):
+    expect(ranks(2, backend=None).run(caught, _suspend_alone), "disagree")
+
+
+def _used(me):
+    """By all processes on the GPU, once the ranks are in step."""
+    torch.cuda.synchronize()
+    dist.barrier(me.group("gloo"))
+    time.sleep(0.2)
+    free, total = torch.cuda.mem_get_info()
+    dist.barrier(me.group("gloo"))
+    return total - free
+
+
+def _exchange(me, comm, tensor, received):
+    comm.all_reduce(tensor, algo="two_shot")
+    comm.broadcast(tensor, 0)
+    comm.send_recv([(tensor, 1 - me.rank)], [(received, 1 - me.rank)])
+
+
+def _replay_across_sleep(me):
+    tensor, received = torch.zeros(2, MIB, device="cuda")
+    # The first group loads the kernels, which stay with the process.
+    with rsccl.Communicator.of().subgroup([0, 1]) as first:
+        _exchange(me, first, tensor.fill_(1), received)
+        torch.cuda.synchronize()
+    with torch.cuda.graph(empty := torch.cuda.CUDAGraph()):
+        tensor.add_(1)
+    empty.replay()
+    before = _used(me)
+    with rsccl.Communicator.of().subgroup([0, 1]) as comm:
+        _exchange(me, comm, tensor, received)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            _exchange(me, comm, tensor, received)
+        for value in (1.0, 2.0):
+            awake, stats = _used(me), comm.memory_stats()
+            comm.suspend()
+            asleep = _used(me)
+            comm.resume()
+            tensor.fill_(value + me.rank)
+            graph.replay()
+            assert received.unique().tolist() == [2 * value + 1]
+        del graph
+        comm.suspend()
+    return (awake - before) / 2 / MIB, (asleep - before) / 2 / MIB, stats
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_after_the_memory_has_been_away(shared_gpu):
+    for _, _, stats in shared_gpu(2).run(_replay_across_sleep):
+        assert stats["links"] > 4 * MIB
+
+
+@pytest.mark.gpu_alone
+def test_a_suspended_group_holds_under_4_mib(shared_gpu):
+    awake, asleep, stats = shared_gpu(2).run(_replay_across_sleep)[0]
+    print(f"MiB a rank: {awake:.1f} awake, {asleep:.1f} suspended; {stats}")
+    assert asleep < 4 < stats["links"] / MIB <= awake + 2
