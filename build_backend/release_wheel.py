@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 import manylinux
-import shims
 import torch_releases
+import wheels
 
 ROOT = Path(__file__).resolve().parents[1]
 MOST_BYTES = 20_000_000
@@ -46,7 +46,7 @@ def main() -> None:
     target = ROOT / "target" / ("local" if args.local else manylinux.PLATFORM)
     with tempfile.TemporaryDirectory() as work:
         wheel = _build_engine(target, Path(work, "built"))
-        shims.add_to_wheel(wheel, torches, target / "shims")
+        wheels.complete(wheel, torches, target / "shims", target)
         if not args.local:
             wheel = _audit(wheel, Path(work, "audited"))
         if (size := wheel.stat().st_size) > MOST_BYTES:

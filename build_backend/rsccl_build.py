@@ -22,7 +22,9 @@ from maturin import (
     prepare_metadata_for_build_wheel,
 )
 
+import nccl_library
 import shims
+import wheels
 from target_torch import REQUIREMENT, find_torch, visible_torch
 
 __all__ = [
@@ -57,7 +59,7 @@ def build_wheel(
     torch = _choose_torch()
     name = str(maturin.build_wheel(wheel_directory, config_settings, metadata_directory))
     with tempfile.TemporaryDirectory() as cache:
-        shims.add_to_wheel(Path(wheel_directory, name), [torch], Path(cache))
+        wheels.complete(Path(wheel_directory, name), [torch], Path(cache))
     return name
 
 
@@ -66,6 +68,7 @@ def build_editable(
 ) -> str:
     torch = _choose_torch()
     name = str(maturin.build_editable(wheel_directory, config_settings, metadata_directory))
+    nccl_library.add_to_package(Path("python").absolute())
     with tempfile.TemporaryDirectory() as cache:
         shims.add_to_package(Path("python").absolute(), [torch], Path(cache))
     return name

@@ -1,4 +1,4 @@
-"""Adds compiled shims to the package, or to a wheel of it."""
+"""Adds compiled shims to the package."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,12 +20,7 @@ def add_to_package(site: Path, torches: Sequence[Path], cache: Path) -> None:
     subprocess.run([*command, cache, *torches], env=environment, check=True)
 
 
-def add_to_wheel(wheel: Path, torches: Sequence[Path], cache: Path) -> None:
-    tool = [sys.executable, "-m", "wheel"]
-    with tempfile.TemporaryDirectory() as work:
-        subprocess.run([*tool, "unpack", "--dest", work, str(wheel)], check=True)
-        (site,) = Path(work).iterdir()
-        # In a checkout this is a symbolic link, which maturin leaves out.
-        shutil.copytree(SOURCE, site / "rsccl/_shim/source")
-        add_to_package(site, torches, cache)
-        subprocess.run([*tool, "pack", "--dest-dir", str(wheel.parent), str(site)], check=True)
+def add_with_source(site: Path, torches: Sequence[Path], cache: Path) -> None:
+    # In a checkout this is a symbolic link, which maturin leaves out.
+    shutil.copytree(SOURCE, site / "rsccl/_shim/source")
+    add_to_package(site, torches, cache)

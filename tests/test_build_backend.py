@@ -86,3 +86,13 @@ def test_a_named_folder_must_hold_torch(tmp_path):
     _environment(tmp_path / "target", "2.11.0")
     output = _install(tmp_path, "uv", RSCCL_TORCH_DIR=sys.prefix)
     assert "no package folder of torch>=2.11" in output
+
+
+@pytest.mark.skipif(not shutil.which("cargo"), reason="needs Rust")
+def test_the_two_libraries_share_one_build_of_the_engine():
+    def crates(package):
+        command = ["cargo", "tree", "-p", package, "-e=no-dev", "--prefix=none", "-f={p} {f}"]
+        lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+        return {line.removesuffix(" (*)") for line in lines[1:]}
+
+    assert crates("rsccl-nccl") - crates("rsccl-bridge") == set()

@@ -1,4 +1,4 @@
-"""Raw ``ncclComm_t`` handles, for libraries that call NCCL themselves."""
+"""For libraries that call NCCL themselves: raw ``ncclComm_t`` handles, and a stand-in for it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import importlib
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -16,7 +17,16 @@ from rsccl._communicator import Communicator
 from rsccl._extension import native
 from rsccl._replace import is_ours
 
-__all__ = ["Handle", "Registration", "close_all", "create", "destroy", "handle", "unique_id"]
+__all__ = [
+    "Handle",
+    "Registration",
+    "close_all",
+    "create",
+    "destroy",
+    "handle",
+    "library_path",
+    "unique_id",
+]
 
 _DESTROY_TIMEOUT = timedelta(seconds=30)
 
@@ -84,6 +94,11 @@ class Handle:
     def __repr__(self) -> str:
         state = "closed" if self.closed else "owned" if self.is_owned else "borrowed"
         return f"<rsccl.nccl.Handle, rank {self.rank} of {self.size} on {self.device}, {state}>"
+
+
+def library_path() -> str:
+    """The library that has NCCL's C interface and is served by rsccl."""
+    return str(Path(__file__).absolute().parent / "_lib" / "librsccl_nccl.so")
 
 
 def unique_id() -> bytes:

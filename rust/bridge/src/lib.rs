@@ -6,7 +6,6 @@ mod diagnostics;
 mod failure;
 mod ffi;
 mod group;
-mod logging;
 mod memory;
 mod nvshmem;
 mod phrases;
@@ -49,7 +48,7 @@ fn prepare_exit(py: Python<'_>) {
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    logging::start().map_err(|error| PyValueError::new_err(error.message))?;
+    rsccl_engine::start_logging().map_err(|error| PyValueError::new_err(error.message))?;
     module.add_function(wrap_pyfunction!(operation_counts, module)?)?;
     module.add_function(wrap_pyfunction!(hint_master, module)?)?;
     module.add_function(wrap_pyfunction!(prepare_exit, module)?)?;

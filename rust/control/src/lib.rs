@@ -37,4 +37,4 @@ pub use rejoin::{Rejoining, rejoin};
 pub use rsccl_core::watch::Ticket;
 pub use rsccl_stacks::attach as attach_to_python;
 pub use settings::Settings;
-pub use trace::{dump_trace, trace_directory};
+pub use trace::{dump_trace, set_trace_suffix, trace_directory};

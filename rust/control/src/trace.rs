@@ -64,6 +64,13 @@ struct Operation {
     ended_us: Option<u64>,
 }
 
+static SUFFIX: std::sync::OnceLock<&str> = std::sync::OnceLock::new();
+
+/// Sets this engine's files apart from those of another in the same process.
+pub fn set_trace_suffix(suffix: &'static str) {
+    SUFFIX.get_or_init(|| suffix);
+}
+
 /// Where traces go unless told otherwise: `RSCCL_TRACE_DIR`, else a directory of this user's among
 /// the temporary files.
 pub fn trace_directory() -> PathBuf {
@@ -93,7 +100,8 @@ pub fn dump_trace(directory: Option<&Path>) -> Result<PathBuf> {
         groups: records.iter().map(|record| group(record, wall_time)).collect(),
     };
     let directory = directory.and_then(path::from_user).unwrap_or_else(trace_directory);
-    let path = directory.join(format!("rsccl-{}-{pid}.json", host.replace('/', "_")));
+    let suffix = SUFFIX.get().unwrap_or(&"");
+    let path = directory.join(format!("rsccl-{}-{pid}{suffix}.json", host.replace('/', "_")));
     write(&trace, &directory, &path)
         .map_err(|cause| Error::system(format_args!("writing {}", path.display()), cause))?;
     Ok(path)

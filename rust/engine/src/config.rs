@@ -21,6 +21,9 @@ pub struct Config {
     pub shared_memory_bytes: Option<usize>,
     /// For each of the group's NCCL communicators.
     pub nccl: NcclConfig,
+    /// Leaves the GPU work of a failed group waiting until the group is aborted or closed, as NCCL
+    /// does, whatever torch's variables say.
+    pub leaves_stuck_work: bool,
     /// By default, `RSCCL_LOCAL_TRANSPORT`.
     pub local_transport: Option<LocalTransport>,
     /// By default, `RSCCL_NETWORK_TRANSPORT`.

@@ -54,7 +54,8 @@ pub struct Lasting {
 
 impl Lasting {
     pub fn new(config: Config, timeout: Duration) -> Result<Self> {
-        let (algorithm, paths, policy) = (config.check()?, config.paths()?, GpuPolicy::from_env()?);
+        let (algorithm, paths, policy) =
+            (config.check()?, config.paths()?, GpuPolicy::new(config.leaves_stuck_work)?);
         let (timeouts, abort_hooks, collectives, is_timed) = Default::default();
         let (is_recoverable, is_destroyed, endings) = Default::default();
         let lasting = Self {

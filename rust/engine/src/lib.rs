@@ -29,8 +29,11 @@ mod ending;
 mod epoch;
 mod estimates;
 mod group;
+mod idleness;
 mod launcher;
 mod lent;
+#[cfg(feature = "logging")]
+mod logging;
 mod method;
 mod notifier;
 mod process;
@@ -49,6 +52,8 @@ mod work;
 pub use callbacks::{Latch, is_in_callback};
 pub use config::{Config, Membership};
 pub use group::Group;
+#[cfg(feature = "logging")]
+pub use logging::start_logging;
 pub use method::Method;
 pub use process::{operation_counts, prepare_exit, set_interrupt};
 pub use reforming::Reform;
@@ -59,6 +64,8 @@ pub use rsccl_core::{
     LocalTransport, NetworkTransport, Op as Operation, Outcome, Parts, Rank, ReduceOp, Result,
     Store,
 };
+#[doc(hidden)]
+pub use rsccl_gpu::{Gpu, Scaling};
 pub use rsccl_gpu::{
     MemoryUse, NcclConfig, Region, Stream, allocate, compile_kernels, free, nccl_version,
     tunable_algorithms, tuning_file,

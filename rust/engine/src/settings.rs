@@ -65,8 +65,11 @@ pub struct GpuPolicy {
 }
 
 impl GpuPolicy {
-    pub fn from_env() -> Result<Self> {
+    pub fn new(leaves_stuck_work: bool) -> Result<Self> {
         use StuckWork::*;
+        if leaves_stuck_work {
+            return Ok(Self { stuck_work: Leave, blocking_wait: false });
+        }
         let yes = ["1", "y", "yes", "t", "true"].map(|text| (text, true));
         let no = ["0", "n", "no", "f", "false"].map(|text| (text, false));
         let blocking = ["TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"];

@@ -30,10 +30,12 @@ mod tests;
 mod transport;
 
 pub use algo::{
-    algorithm_names, compile_kernels, is_deterministic, objection, tunable_algorithms, tuning_file,
+    Scaling, algorithm_names, compile_kernels, is_deterministic, objection, tunable_algorithms,
+    tuning_file,
 };
 pub use bootstrap::network_objection;
 pub use channel::{Config, Journal, Work, finish_teardowns};
+pub use interop::streams::Gpu;
 pub use interop::{nvshmem, raw};
 pub use memory::Region;
 pub use sys::{NcclConfig, Stream, nccl_version};

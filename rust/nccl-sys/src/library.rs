@@ -55,7 +55,7 @@ fn folders(inside: *const c_void) -> impl Iterator<Item = PathBuf> {
             .then(|| OsStr::from_bytes(CStr::from_ptr(found.assume_init().dli_fname).to_bytes()))
     };
     let file = file.and_then(|file| std::fs::canonicalize(file).ok());
-    let of_pip = file.map(|file| file.with_file_name("../nvidia/nccl/lib"));
+    let of_pip = file.map(|file| file.with_file_name("../../nvidia/nccl/lib"));
     let listed =
         Vec::from_iter(env::split_paths(&env::var_os("LD_LIBRARY_PATH").unwrap_or_default()));
     let of_system = [format!("/usr/lib/{}-linux-gnu", env::consts::ARCH), "/usr/lib64".into()];

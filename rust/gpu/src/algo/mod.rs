@@ -6,6 +6,7 @@ mod launcher;
 mod moves;
 pub mod peer_sum;
 mod registry;
+mod scaling;
 mod selector;
 mod tuning;
 mod untuned;
@@ -28,5 +29,6 @@ pub use launcher::{Launcher, PeerAccess};
 pub use registry::{
     algorithm_names, compile_kernels, is_deterministic, objection, tunable_algorithms,
 };
+pub use scaling::Scaling;
 pub use selector::Selector;
 pub use tuning::tuning_file;

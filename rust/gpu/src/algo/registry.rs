@@ -66,7 +66,13 @@ pub fn is_deterministic(name: AlgorithmName) -> bool {
 /// Compiles every source for each type that it is used with, and returns how many modules that is.
 /// It needs NVRTC, but no GPU.
 pub fn compile_kernels(capability: i32, ranks: usize) -> Result<usize> {
-    let others = [&mailbox::SOURCE, &queues::SOURCE, &tcp::job::SOURCE, &super::rms_norm::ALONE];
+    let others = [
+        &mailbox::SOURCE,
+        &super::scaling::SOURCE,
+        &queues::SOURCE,
+        &tcp::job::SOURCE,
+        &super::rms_norm::ALONE,
+    ];
     let sources = REGISTRY.iter().filter_map(|it| it.source()).chain(others);
     let modules = sources.flat_map(|source| {
         let dtypes = DType::ALL.iter().filter(move |dtype| (source.takes)(**dtype));

@@ -2,3 +2,4 @@
 
 pub mod nvshmem;
 pub mod raw;
+pub mod streams;

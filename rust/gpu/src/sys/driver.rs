@@ -37,6 +37,9 @@ macro_rules! call {
     };
 }
 
+// It uses the macros above.
+pub mod runtime;
+
 #[inline]
 fn check(status: CUresult, function: &str) -> Result<()> {
     match status {

@@ -14,6 +14,7 @@ pub use cuda::{
     Cuda, Event, Function, GpuInfo, GraphRecord, Grid, LoadedModule, Stream, whole_pages,
 };
 pub use driver::Driver;
+pub use driver::runtime::{allocate_in_order, current_device, free_in_order};
 pub use libnccl::{Libnccl, has_network_plugin, nccl_reduction, nccl_version};
 pub use nccl::{Combine, Comm, Nccl, Registration, Step};
 pub use nccl_config::NcclConfig;

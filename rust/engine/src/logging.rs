@@ -25,9 +25,10 @@ where
     }
 }
 
-pub fn start() -> rsccl_engine::Result<()> {
-    let logger = tracing_subscriber::fmt().with_max_level(rsccl_engine::log_level()?);
-    // It fails only if this extension was initialised before.
+/// Starts that, at the level of `RSCCL_LOG`.
+pub fn start_logging() -> rsccl_core::Result<()> {
+    let logger = tracing_subscriber::fmt().with_max_level(crate::settings::log_level()?);
+    // It fails only if it has been started before.
     let _ = logger.with_writer(|| rsccl_os::stderr::Stderr).event_format(LogFormat).try_init();
     Ok(())
 }
