@@ -41,27 +41,22 @@ impl<F: Fabric> Collective<'_, F> {
     /// As [`spread`](Self::spread). A single reader copies a long input itself, and so only once.
     /// Several would queue for the locks of the root's pages.
     pub async fn broadcast_in_domain(&mut self, root: usize, input: Span, output: Span) -> Step {
-        let (sizes, mut done) = (self.layout.sizes, 0);
-        if self.members == 2 && output.len > sizes.read_above {
+        if self.members == 2 && self.layout.sizes.is_read_directly(output.len) {
             self.publish(input.addr as u64);
             self.finish_round().await?;
             let source = self.words[root] as usize;
-            while done < output.len {
-                let to = output.window(done, 4 * sizes.network_piece);
-                let has_read = self.me == root || self.fabric.read_member(root, to, source + done);
-                self.publish(has_read.into());
-                if self.me == root {
-                    self.copy(to.addr, input.window(done, to.len));
-                }
-                self.finish_round().await?;
-                if self.words.contains(&0) {
-                    break;
-                }
-                done += to.len;
+            let has_read = self.me == root || self.fabric.read_member(root, output, source);
+            self.publish(has_read.into());
+            if self.me == root {
+                self.copy(output.addr, input);
+            }
+            self.finish_round().await?;
+            if !self.words.contains(&0) {
+                // This shows that the root held its input until it was read.
+                return self.meet().await;
             }
         }
-        // Even with nothing left, this round shows that the root held its input until it was read.
-        self.spread(root, input.window(done, usize::MAX), output.window(done, usize::MAX)).await
+        self.spread(root, input, output).await
     }
 
     /// Each member's `outgoing(peer)` arrives in that peer's `incoming(member)`. Only the receiver

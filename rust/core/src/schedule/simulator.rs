@@ -13,7 +13,7 @@ use std::task::{Context, Poll, Waker};
 pub const SMALL: Sizes = Sizes {
     one_round: 128,
     min_piece: 64,
-    read_above: 256,
+    read_between: (256, 2048),
     halve_above: 64,
     network_piece: 128,
     scratch: 1024,

@@ -14,9 +14,6 @@ use rsccl_net::tcp::compression::Decoder;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
-/// What one step reads of the sender's own memory.
-const LONGEST_READ: usize = 1 << 20;
-
 type Result<T, E = Symptom> = std::result::Result<T, E>;
 
 pub struct Receiver {
@@ -30,8 +27,6 @@ pub struct Receiver {
     unmatched: BTreeMap<(i32, u64), (Label, Arrival)>,
     arrivals: u64,
     offers: usize,
-    /// Receives that read their messages from the sender's memory before they accept them, in order.
-    reading: VecDeque<Reading>,
     /// Receives whose offers were accepted, in order, each with how much of it is filled.
     accepted: VecDeque<(u64, Transfer, usize)>,
     decoder: Decoder,
@@ -41,13 +36,6 @@ pub struct Receiver {
     freed: usize,
     /// Why nothing more will come. That is no fault until a receive needs more.
     pub ended: Option<io::Error>,
-}
-
-struct Reading {
-    id: u64,
-    addr: usize,
-    receive: Transfer,
-    filled: usize,
 }
 
 enum Target {
@@ -69,7 +57,6 @@ impl Receiver {
             unmatched: BTreeMap::new(),
             arrivals: 0,
             offers: 0,
-            reading: VecDeque::new(),
             accepted: VecDeque::new(),
             decoder: Decoder::default(),
             answers: VecDeque::new(),
@@ -87,8 +74,7 @@ impl Receiver {
             Some((Target::Receive(receive) | Target::Pieces(receive), _)) => Some(receive),
             _ => None,
         };
-        let reading = self.reading.iter().map(|reading| &reading.receive);
-        self.accepted.iter().map(|(_, receive, _)| receive).chain(filling).chain(reading)
+        self.accepted.iter().map(|(_, receive, _)| receive).chain(filling)
     }
 
     pub fn is_needed(&self, posted: &Posted) -> bool {
@@ -137,30 +123,8 @@ impl Receiver {
             }
             self.write_answers(progress);
         }
-        self.read_senders_memory(progress);
         self.write_answers(progress);
         Ok(())
-    }
-
-    /// If a read is refused, the whole message comes through the pipe after all.
-    fn read_senders_memory(&mut self, progress: &mut Progress) {
-        let Some(Reading { addr, receive, filled, .. }) = self.reading.front_mut() else { return };
-        let (to, from) = (receive.buffer.window(*filled, LONGEST_READ), addr.wrapping_add(*filled));
-        // SAFETY: a pending receive's buffer is valid.
-        let has_read = self.pipe.remote_memory().is_some_and(|it| unsafe { it.read(to, from) });
-        *filled += to.len;
-        progress.moved = true;
-        if !has_read || *filled == receive.buffer.len {
-            let Reading { id, receive, .. } = self.reading.pop_front().expect("seen above");
-            self.accept(id, receive, has_read);
-        }
-    }
-
-    fn accept(&mut self, id: u64, receive: Transfer, has_read: bool) {
-        self.return_credit();
-        self.answers.push_back(OutgoingFrame::new(Frame::Accept { id, has_read }, Span::EMPTY));
-        let filled = if has_read { receive.buffer.len } else { 0 };
-        self.accepted.push_back((id, receive, filled));
     }
 
     fn step(&mut self, posted: &mut Posted, progress: &mut Progress) -> Result<bool, Stop> {
@@ -296,10 +260,14 @@ impl Receiver {
             }
             Arrival::Offer { id, addr } => {
                 self.offers -= 1;
-                match addr != 0 && self.pipe.remote_memory().is_some_and(|it| it.is_readable()) {
-                    true => self.reading.push_back(Reading { id, addr, receive, filled: 0 }),
-                    false => self.accept(id, receive, false),
-                }
+                let memory = self.pipe.remote_memory().filter(|_| addr != 0);
+                // SAFETY: a pending receive's buffer is valid.
+                let has_read = memory.is_some_and(|it| unsafe { it.read(receive.buffer, addr) });
+                self.return_credit();
+                let answer = Frame::Accept { id, has_read };
+                self.answers.push_back(OutgoingFrame::new(answer, Span::EMPTY));
+                let filled = if has_read { receive.buffer.len } else { 0 };
+                self.accepted.push_back((id, receive, filled));
             }
         }
     }

@@ -132,7 +132,7 @@ impl Sender {
             let id = self.next_offer;
             self.next_offer += 1;
             let is_near = self.pipe.as_ref().is_some_and(|pipe| pipe.remote_memory().is_some());
-            let may_be_read = is_near && send.buffer.len > Sizes::TUNED.read_above;
+            let may_be_read = is_near && Sizes::TUNED.is_read_directly(send.buffer.len);
             let addr = if may_be_read { send.buffer.addr as u64 } else { 0 };
             self.offered.insert(id, send);
             let offer = Frame::Offer { label, id, addr };

@@ -39,7 +39,7 @@ impl RemoteMemory {
         Self { whereabouts, is_readable: OnceLock::new() }
     }
 
-    pub fn is_readable(&self) -> bool {
+    fn is_readable(&self) -> bool {
         *self.is_readable.get_or_init(|| {
             let (Whereabouts { addr, value, .. }, mut found) = (self.whereabouts, [0; 16]);
             let to = Span { addr: found.as_mut_ptr() as usize, len: found.len() };
