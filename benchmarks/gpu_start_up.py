@@ -4,6 +4,7 @@
 
 Each backend gets fresh processes, and they take turns. Ranks that share a GPU pose as hosts, so
 NCCL connects over loopback. Times are the slowest rank's, and memory is the mean of the ranks.
+The time of `new_group` varies by a third between rounds, so each turn has several.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import torch.distributed as dist
 from rsccl import _launcher
 
 BACKENDS = ("nccl", "rsccl")
+NEW_GROUP_ROUNDS = 5
 
 
 def start_up(state):
@@ -55,11 +57,12 @@ def all_pairs(state):
         work.wait()
 
 
+# Each with its number of rounds.
 STAGES = {
-    "start-up": start_up,
-    "four subgroups, new_group": by_new_group,
-    "four subgroups, split_group": by_split_group,
-    "exchange between all pairs": all_pairs,
+    "start-up": (start_up, 1),
+    "four subgroups, new_group": (by_new_group, NEW_GROUP_ROUNDS),
+    "four subgroups, split_group": (by_split_group, 1),
+    "exchange between all pairs": (all_pairs, 1),
 }
 
 
@@ -86,13 +89,14 @@ def run_rank(rank, args):
     state.tensor = torch.zeros(256, device=device)
     state.inboxes = torch.zeros(args.ranks, 256, device=device)
     results, used = {}, used_bytes(state, "all")
-    for name, stage in STAGES.items():
-        start = time.perf_counter()
-        stage(state)
-        torch.cuda.synchronize()
-        seconds = max(meet(state, name, time.perf_counter() - start))
-        before, used = used, used_bytes(state, name)
-        results[name] = seconds, (used - before) / 2**20
+    for name, (stage, rounds) in STAGES.items():
+        for turn in range(rounds):
+            start = time.perf_counter()
+            stage(state)
+            torch.cuda.synchronize()
+            seconds = max(meet(state, f"{name} {turn}", time.perf_counter() - start))
+            before, used = used, used_bytes(state, f"{name} {turn}")
+            results.setdefault(name, []).append((seconds, (used - before) / 2**20))
     if rank == 0:
         args.results.write_text(json.dumps(results))
     dist.destroy_process_group()
@@ -118,7 +122,8 @@ def main():
     for stage in STAGES:
         cells = ""
         for turns in runs.values():
-            seconds, mib = map(statistics.median, zip(*(it[stage] for it in turns), strict=True))
+            rounds = [figures for turn in turns for figures in turn[stage]]
+            seconds, mib = map(statistics.median, zip(*rounds, strict=True))
             cells += f"{seconds:12.3f}{mib:8.0f}"
         print(f"{stage:28}{cells}")
 
