@@ -25,6 +25,7 @@ import rsccl
 from rsccl import _launcher
 
 TIMEOUT = timedelta(seconds=60)
+LINKS = ["peer", "host", "tcp", "nccl"]
 
 
 def train(port, host, reports):
@@ -106,13 +107,16 @@ def reconfigure(rank, args, port, together, times):
         torch.cuda.set_device(rank % gpus)
         groups = {"nccl": torchft.ProcessGroupNCCL(TIMEOUT)}
         for link in args.links:
-            options = rsccl.Options(local_transport=link)
-            groups[f"rsccl, local_transport={link}"] = ProcessGroupRsccl(TIMEOUT, options)
+            options = rsccl.Options(
+                **{"network_transport" if link == "tcp" else "local_transport": link}
+            )
+            groups[f"rsccl over {link}"] = ProcessGroupRsccl(TIMEOUT, options)
     tensor = torch.ones(256, device=args.device)
     # The first turn loads libraries and kernels.
     for turn in range(-1, args.turns):
         for index, (name, group) in enumerate(groups.items()):
             address = f"{_launcher.LOOPBACK}:{port}/{index}/{turn}"
+            os.environ["RSCCL_HOST_ID"] = f"host{rank}" if name.endswith("tcp") else "one"
             together.wait()
             began = time.perf_counter()
             # A new quorum also gives every replica another rank.
@@ -121,6 +125,8 @@ def reconfigure(rank, args, port, together, times):
             group.allreduce([tensor.fill_(1)], dist.AllreduceOptions()).wait()
             assert tensor[0].item() == args.ranks
             times.put((name, turn, configured - began, time.perf_counter() - began))
+            # What a group frees in the background must not slow the next one down.
+            time.sleep(0.5 * (args.device == "cuda" and name == "rsccl over nccl"))
     together.wait()
     for group in groups.values():
         group.abort()
@@ -155,7 +161,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--turns", type=int, default=11)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="for torchft")
-    parser.add_argument("--links", nargs="+", default=["auto"], help="rsccl's local transports")
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS, help="for CUDA")
     args = parser.parse_args()
     if args.ranks < (3 if args.what == "kill" else 2) or args.turns < 1:
         parser.error("it takes a turn or more, and three ranks for `kill` or two for `torchft`")

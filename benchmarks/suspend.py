@@ -17,6 +17,7 @@ import rsccl
 from rsccl import _launcher, _native
 
 MIB = 2**20
+LINKS = ["peer", "host", "tcp", "nccl"]
 
 
 def used():
@@ -35,9 +36,9 @@ def timed(call):
     return 1e3 * (time.perf_counter() - began)
 
 
-def measure(tensor, received):
+def measure(tensor, received, options):
     before, size = used(), dist.get_world_size()
-    with rsccl.Communicator.of().subgroup(range(size)) as comm:
+    with rsccl.Communicator.of().subgroup(range(size), options=options) as comm:
 
         def calls():
             comm.all_reduce(tensor)
@@ -56,22 +57,25 @@ def measure(tensor, received):
             assert received.unique().tolist() == [value * size]
         del graph
         comm.suspend()
-    return awake, counted["links"] / MIB, asleep, suspending, resuming
+    return awake, asleep, counted["pinned"] / MIB, suspending, resuming
 
 
 def main(rank, args):
+    os.environ.update(_launcher.shared_gpu_environment(rank))
     torch.cuda.set_device(0)
     dist.init_process_group("gloo")
     tensor, received = torch.zeros(2, MIB, device="cuda")
     nccl = ".".join(map(str, _native.nccl_version()))
-    rows = ["| A rank | Awake, MiB | rsccl's share | Suspended | `suspend`, ms | `resume` |"]
+    rows = ["| A rank | Awake, MiB | Suspended | Pinned, awake | `suspend`, ms | `resume` |"]
     rows.append("|---|--:|--:|--:|--:|--:|")
     for link in args.links:
-        if link == "nccl":
-            os.environ.update(_launcher.shared_gpu_environment(rank))
+        os.environ["RSCCL_HOST_ID"] = f"host{rank}" if link == "tcp" else "one"
+        options = rsccl.Options(
+            **{"network_transport" if link == "tcp" else "local_transport": link}
+        )
         # The first group loads kernels, which stay with the process.
-        figures = [measure(tensor, received) for _ in range(2)][-1]
-        name = f"NCCL {nccl}" if link == "nccl" else "rsccl's own links"
+        figures = [measure(tensor, received, options) for _ in range(2)][-1]
+        name = f"NCCL {nccl}" if link == "nccl" else link
         rows.append(f"| {name} | " + " | ".join(f"{it:.1f}" for it in figures) + " |")
         while rank == 0 and rows:
             print(rows.pop(0), flush=True)
@@ -81,6 +85,6 @@ def main(rank, args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--links", nargs="+", choices=["own", "nccl"], default=["own", "nccl"])
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS)
     parser.set_defaults(mps=False)
     _launcher.start_ranks(main, parser.parse_args())

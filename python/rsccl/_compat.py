@@ -8,6 +8,7 @@ import functools
 import os
 import re
 import sys
+import types
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -67,6 +68,10 @@ def _create_shrunk_process_group(
 
     DDP trusts the label, and would crash on casting the backend to gloo's class.
     """
+    if is_ours(backend):
+        # Torch would connect to the store again, which may have died with rank 0.
+        store = metadata["store"]
+        metadata = {**metadata, "store": types.SimpleNamespace(clone=lambda: store)}
     group = original(backend, ranks, metadata, *rest)
     if is_ours(backend):
         kind = dist.ProcessGroup.BackendType.CUSTOM
@@ -95,6 +100,29 @@ def _sequence_number(original: Callable[[Any], int], group: Any) -> int:
     if ours and group._get_backend_name() == "custom":
         return int(ours[0]._get_sequence_number_for_group())
     return original(group)
+
+
+def _reconfigure_under_two_labels() -> None:
+    """In a shrunk group, or in place of nccl, rsccl has two labels, which torch counts as two."""
+
+    def on_backend(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        def method(group: Any, *args: Any) -> Any:
+            try:
+                return original(group, *args)
+            except RuntimeError as error:
+                backends = _backends(group) if "multiple backends" in str(error) else []
+                if len(backends) != 1 or not is_ours(backends[0]):
+                    raise
+            member = getattr(backends[0], name)
+            return member(*args) if callable(member) else member
+
+        return method
+
+    groups: Any = dist.ProcessGroup
+    for name in ("get_reconfigure_handle", "reconfigure"):
+        setattr(groups, name, on_backend(name, getattr(groups, name)))
+    supports = groups.supports_reconfigure.fget
+    groups.supports_reconfigure = property(on_backend("supports_reconfigure", supports))
 
 
 def _register_comm_hook(original: Callable[..., None], reducer: Any, state: Any, hook: Any) -> None:
@@ -158,6 +186,8 @@ def install() -> None:
     _let_callbacks_pass_a_waiting_one()
     native.install_shortcuts()
     _give_direct_callers_work()
+    if hasattr(dist, "_reconfigure"):
+        _reconfigure_under_two_labels()
     if not hasattr(dist, "set_timeout"):
         groups: Any = dist.ProcessGroup
         numbered = groups._get_sequence_number_for_group

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from rsccl import _compat
+from rsccl import _attachments, _compat
 from rsccl._extension import native
 
 
@@ -40,6 +40,10 @@ def reform(
     if group is not None:
         backend._lend_place(group)
         c10d._world.pg_group_ranks[group] = {it: rank for rank, it in enumerate(global_ranks)}
+        # NCCL's handles and registered pools belong to the old members.
+        attached = _attachments.of(group)
+        for key in [key for key, kept in attached.items() if kept not in followers]:
+            del attached[key]
     for follower in list(followers):
         if follower._backend is backend:
             follower._take_place(global_ranks)

@@ -259,10 +259,12 @@ def test_on_hosts_that_are_network_namespaces(launch, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("link", ["own", "nccl"])
+@pytest.mark.parametrize("link", ["auto", "nccl"])
 def test_on_a_gpu(launch, tmp_path, link):
     store = _launcher.serve_store()
     env = {**_launcher.shared_gpu_environment(0), "NCCL_HOSTID": "{pid}"} if link == "nccl" else {}
     start, address = functools.partial(launch, env=env), (store.host, store.port)
-    chaos = Chaos(start, tmp_path, address, "cuda:0", [None], timeout=20, spare_count=5)
+    chaos = Chaos(
+        start, tmp_path, address, "cuda:0", [None], timeout=20, spare_count=5 if KILLS else 2
+    )
     chaos.run(int(KILLS or 1), {**KILL, "stop": 1})

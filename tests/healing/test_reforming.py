@@ -82,6 +82,7 @@ def test_ranks_that_die_together_are_all_listed(launch, layout):
 @pytest.mark.parametrize("is_waiting", [False, True], ids=["before", "during"])
 def test_a_death_around_a_shrink_is_named_to_all_and_the_next_try_works(launch, is_waiting):
     ranks, early, late = launch(5), [1, 3], [2]
+    ranks._store = None  # As if it had died with rank 0.
     kill(ranks, 4, *([] if is_waiting else [0]))
     ranks.start(lost, _shrink, [4], on=early)
     if is_waiting:
@@ -273,3 +274,20 @@ def test_two_jobs_make_one_group(ranks):
     found = servers.run(_join_across, store.port, 0) + trainer.results()
     assert found == [(rank, 3, 7.0, [0, 1, 0]) for rank in range(3)]
     assert servers.run(all_reduce) == [2, 2]
+
+
+def _reform_beside_a_graph(me):
+    comm, tensor = rsccl.Communicator.from_store(dist.HashStore(), 0, 1), me.tensor([1.0])
+    comm.all_reduce(tensor)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        comm.all_reduce(tensor)
+    with pytest.raises(ValueError, match="a CUDA graph has captured"):
+        comm.reform(1, [comm.handle()])
+    del graph
+    comm.reform(1, [comm.handle()])
+    comm.close()
+
+
+@pytest.mark.gpu
+def test_a_graph_must_go_before_the_members_change(ranks):
+    ranks(2, "cuda").run(_reform_beside_a_graph, on=[0])

@@ -1,6 +1,8 @@
 """A group that gives its memory back."""
 
+import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -51,29 +53,32 @@ def _used(me):
     """By all processes on the GPU, once the ranks are in step."""
     torch.cuda.synchronize()
     dist.barrier(me.group("gloo"))
-    time.sleep(0.2)
+    time.sleep(0.1)
     free, total = torch.cuda.mem_get_info()
     dist.barrier(me.group("gloo"))
     return total - free
 
 
 def _exchange(me, comm, tensor, received):
-    comm.all_reduce(tensor, algo="two_shot")
+    comm.all_reduce(tensor)
     comm.broadcast(tensor, 0)
     comm.send_recv([(tensor, 1 - me.rank)], [(received, 1 - me.rank)])
 
 
-def _replay_across_sleep(me):
+def _communicator(me, link):
+    if link != "tcp":
+        options = rsccl.Options(local_transport=link)
+        return rsccl.Communicator.of().subgroup([0, 1], options=options)
+    with mock.patch.dict(os.environ, RSCCL_HOST_ID=f"host{me.rank}"):
+        options = rsccl.Options(network_transport=link)
+        return rsccl.Communicator.of().subgroup([0, 1], options=options)
+
+
+def _replay_across_sleep(me, link):
+    """Gives the MiB that a rank's group holds awake and suspended, and its own count when awake."""
     tensor, received = torch.zeros(2, MIB, device="cuda")
-    # The first group loads the kernels, which stay with the process.
-    with rsccl.Communicator.of().subgroup([0, 1]) as first:
-        _exchange(me, first, tensor.fill_(1), received)
-        torch.cuda.synchronize()
-    with torch.cuda.graph(empty := torch.cuda.CUDAGraph()):
-        tensor.add_(1)
-    empty.replay()
     before = _used(me)
-    with rsccl.Communicator.of().subgroup([0, 1]) as comm:
+    with _communicator(me, link) as comm:
         _exchange(me, comm, tensor, received)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             _exchange(me, comm, tensor, received)
@@ -87,17 +92,20 @@ def _replay_across_sleep(me):
             assert received.unique().tolist() == [2 * value + 1]
         del graph
         comm.suspend()
+        if link == "peer":
+            comm.abort()
     return (awake - before) / 2 / MIB, (asleep - before) / 2 / MIB, stats
 
 
 @pytest.mark.gpu
-def test_a_graph_replays_after_the_memory_has_been_away(shared_gpu):
-    for _, _, stats in shared_gpu(2).run(_replay_across_sleep):
-        assert stats["links"] > 4 * MIB
+@pytest.mark.parametrize("link", ["auto", "peer", "host", "tcp"])
+def test_a_graph_replays_after_the_memory_has_been_away(shared_gpu, link):
+    for _, _, stats in shared_gpu(2).run(_replay_across_sleep, link):
+        assert stats["pinned" if link in ("host", "tcp") else "links"] > 0
 
 
 @pytest.mark.gpu_alone
 def test_a_suspended_group_holds_under_4_mib(shared_gpu):
-    awake, asleep, stats = shared_gpu(2).run(_replay_across_sleep)[0]
-    print(f"MiB a rank: {awake:.1f} awake, {asleep:.1f} suspended; {stats}")
+    # The first group loads the kernels, which stay with the process.
+    awake, asleep, stats = [shared_gpu(2).run(_replay_across_sleep, "auto") for _ in range(2)][1][0]
     assert asleep < 4 < stats["links"] / MIB <= awake + 2

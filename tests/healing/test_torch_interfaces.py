@@ -16,8 +16,8 @@ def _backend(me):
     return dist.group.WORLD._get_backend(me.device)
 
 
-def _start(me):
-    me.init(enable_reconfigure=True)
+def _start(me, backend="rsccl"):
+    me.init(backend, enable_reconfigure=True)
     assert dist._supports_reconfigure() and (dist.get_rank(), dist.get_world_size()) == (me.rank, 3)
     with pytest.raises(dist.DistBackendError, match="reconfigured first"):
         dist.barrier()
@@ -56,6 +56,12 @@ def test_reconfiguring(ranks, device, rounds):
         for members in lists:
             given = [handles[rank] for rank in members]
             assert group.run(_reconfigure, uuid, given, on=members) == [members] * len(members)
+
+
+def test_reconfiguring_under_the_names_of_torchs_backends(ranks):
+    group = ranks(3, backend=None, env={"RSCCL_REPLACE": "nccl,gloo"})
+    handles = group.run(_start, "cpu:gloo,cuda:nccl")
+    assert group.run(_reconfigure, 1, handles[::-1]) == [[2, 1, 0]] * 3
 
 
 def _abort(me):

@@ -190,7 +190,7 @@ impl Group {
     }
 
     pub fn membership(&self) -> ffi::Membership {
-        self.0.membership().clone().into()
+        self.0.current_membership().into()
     }
 
     pub fn subset(&self, name: &str, members: &[i64]) -> Result<ffi::Membership, Failure> {
@@ -225,7 +225,7 @@ impl Group {
     }
 
     pub fn status(&self) -> Category {
-        self.0.failure().map_or(Category::Fine, category)
+        self.0.current_failure().as_ref().map_or(Category::Fine, category)
     }
 
     pub fn monitored_barrier_phrase(&self, timeout_ms: i64, lists_all: bool) -> String {

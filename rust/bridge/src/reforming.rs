@@ -62,6 +62,6 @@ impl Group {
     }
 
     pub fn check(&self) -> Result<(), Failure> {
-        self.0.failure().cloned().map_or(Ok(()), |failure| Err(Failure(failure)))
+        self.0.current_failure().map_or(Ok(()), |failure| Err(Failure(failure)))
     }
 }

@@ -105,7 +105,10 @@ impl Epoch {
             self.is_given_up.store(true, Release);
             self.gpu.fail(&self.member.failure().cloned().unwrap_or_else(pending));
             self.gpu.abort();
-        } else if closing != Closing::Exit {
+        } else if closing == Closing::Replace {
+            // NCCL takes most of a second, which the next epoch need not wait for.
+            self.gpu.begin_to_destroy();
+        } else if closing == Closing::Destroy {
             self.gpu.destroy();
         }
     }

@@ -65,7 +65,8 @@ impl Group {
 
     /// The membership of a new group of `ranks`, in that order, if this rank is among them.
     pub fn subset(&self, name: &str, ranks: &[Rank]) -> Result<Option<Membership>> {
-        let Membership { rank, global_ranks, .. } = self.membership();
+        let epoch = self.epoch();
+        let Membership { rank, global_ranks, .. } = &epoch.membership;
         let global = |&rank: &Rank| {
             let unknown =
                 || Error::invalid(format_args!("the group has no rank {}", rank as isize));
@@ -76,9 +77,14 @@ impl Group {
         Ok(position.map(|rank| Membership { name: name.into(), rank, global_ranks }))
     }
 
-    /// Who is in the group now.
+    /// Who is in the group now. Each different answer is kept until the group is dropped.
     pub fn membership(&self) -> &Membership {
         self.memberships.lend(&self.epoch().membership)
+    }
+
+    /// A copy of the [`membership`](Self::membership), for a group that is re-formed often.
+    pub fn current_membership(&self) -> Membership {
+        self.epoch().membership.clone()
     }
 
     /// This process's position in the group.
@@ -119,6 +125,11 @@ impl Group {
     /// Why the group has failed, if it has.
     pub fn failure(&self) -> Option<&Error> {
         self.epoch().member.failure().map(|failure| self.failures.lend(failure))
+    }
+
+    /// A copy of the [`failure`](Self::failure), for a group that is re-formed often.
+    pub fn current_failure(&self) -> Option<Error> {
+        self.epoch().member.failure().cloned()
     }
 
     /// Whether the group has neither failed nor closed.

@@ -12,7 +12,10 @@ use rsccl_core::{Error, ErrorKind, Rank, Result, Store};
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+/// The driver reports a moment later that a graph is gone.
+const GRAPH_GRACE: Duration = Duration::from_secs(1);
 
 /// How to [re-form](Group::reform) a group. It may gain fields, so start from [`Reform::new`].
 #[non_exhaustive]
@@ -74,6 +77,7 @@ impl Group {
             // A group that has failed cannot be resumed first.
             old.check_usable().map_or(Ok(()), |()| old.check_ready())?;
         }
+        old.refuse_graphs()?;
         let membership = membership(&old.membership.name, presence.handle(), reform)?;
         let attempt = presence.numbered_attempt(reform.id, reform.members)?;
         let timeout = reform.timeout.unwrap_or_else(|| self.timeout());
@@ -151,6 +155,21 @@ impl Epoch {
         let new = || Presence::new(global_ranks[*rank]).map(Arc::new);
         let found = presence.clone().map_or_else(new, Ok)?;
         Ok(presence.insert(found).clone())
+    }
+
+    /// A replay would go to the old members, or leave its collectives out without a word.
+    fn refuse_graphs(&self) -> Result<()> {
+        let began = Instant::now();
+        while self.gpu.any_graph_lives() {
+            if began.elapsed() > GRAPH_GRACE {
+                return Err(Error::invalid(
+                    "a CUDA graph has captured calls of this group; delete it before the group is \
+                     re-formed, and capture it again afterwards",
+                ));
+            }
+            std::thread::sleep(GRAPH_GRACE / 100);
+        }
+        Ok(())
     }
 
     fn handle_of(&self, rank: Rank) -> Option<Handle> {

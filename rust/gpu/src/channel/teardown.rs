@@ -75,7 +75,10 @@ pub fn wait_for(threads: &[JoinHandle<()>], limit: Duration) {
 
 fn end(channel: &Channel, ending: Ending) -> Result<()> {
     let _entered = channel.member.device.enter_in_background()?;
-    if ending == Ending::Abort {
+    if ending == Ending::Abort
+        && let are_released = channel.group.regions.holdings.are_released.read()
+        && !*are_released
+    {
         if let Ok(peer_link) = channel.peer_link() {
             peer_link.cancel()?;
         }

@@ -9,6 +9,7 @@ use rsccl_core::{DType, Error, ErrorKind, Factor, Rank, ReduceOp, Result, Sympto
 use rsccl_nccl_sys::{self as sys, Api, DataType, RedOp, Status, UniqueId};
 use std::ffi::{CStr, c_int};
 use std::sync::OnceLock;
+use std::time::Duration;
 
 /// Calls an NCCL function and names it in the error.
 macro_rules! call {
@@ -256,6 +257,16 @@ impl Nccl for Libnccl {
 
     fn destroy(&self, comm: Comm) -> Result<()> {
         call!(self, comm_destroy(comm.0))
+    }
+
+    fn simulate(&self, comm: Comm, stream: Stream, step: Step) -> Result<Option<Duration>> {
+        let Some(simulate_end) = self.0.group_simulate_end else { return Ok(None) };
+        let mut info = sys::SimInfo::default();
+        call!(self, group_start())?;
+        let enqueued = self.enqueue(comm, stream, step);
+        // SAFETY: as for `call!`.
+        enqueued.and(self.check(unsafe { simulate_end(&mut info) }, "group_simulate_end"))?;
+        Ok(Duration::try_from_secs_f32(info.microseconds / 1e6).ok())
     }
 
     fn set_suspended(&self, comm: Comm, is_suspended: bool) -> Result<()> {

@@ -5,6 +5,7 @@ use crate::channel::{Channel, Ending, teardown};
 use crate::device::{poll_for, poll_until};
 use rsccl_core::{Error, ErrorKind, Interrupt, Symptom};
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// How long aborted kernels get to leave the GPU, and NCCL to free a communicator.
@@ -39,12 +40,17 @@ impl Transport {
     /// Frees the communicators of a group that has [settled](Self::settle). Those that a CUDA graph
     /// captured go when the graph does.
     pub fn destroy(&self) {
+        teardown::wait_for(&self.begin_to_destroy(), TEARDOWN_LIMIT);
+    }
+
+    /// The same without waiting. Gives the threads that will end by themselves.
+    pub fn begin_to_destroy(&self) -> Vec<JoinHandle<()>> {
         let mut threads = Vec::new();
         for channel in self.channels.take_all() {
             let thread = teardown::spawn(&channel, Ending::Destroy);
             threads.extend(thread.filter(|_| !channel.replays.any_graph_lives()));
         }
-        teardown::wait_for(&threads, TEARDOWN_LIMIT);
+        threads
     }
 
     /// Whether no call is in flight and no replay is running, once the marker has had its time.
