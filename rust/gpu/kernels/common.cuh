@@ -21,8 +21,12 @@ struct BFloat {
   u16 bits;
   BFloat() = default;
   __device__ explicit BFloat(float value) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
     const u32 wide = __float_as_uint(value);
     bits = isnan(value) ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#endif
   }
   __device__ operator float() const { return __uint_as_float(static_cast<u32>(bits) << 16); }
 };

@@ -4,14 +4,17 @@
 constexpr u32 kDepth = 8;
 constexpr u32 kReduceDepth = kDepth / kRanks;
 
-__device__ u32 piece_bytes(const Transfer& transfer) {
-  return kWarp * (transfer.is_packed ? 8 : 16 * (transfer.reduces ? kReduceDepth : kDepth));
+// A piece has two to the power of this many bytes.
+__device__ u32 piece_shift(const Transfer& transfer) {
+  constexpr u32 kReduceShift = kReduceDepth == 4 ? 11 : kReduceDepth == 2 ? 10 : 9;
+  static_assert(1 << kReduceShift == kWarp * 16 * kReduceDepth && 1 << 12 == kWarp * 16 * kDepth);
+  return transfer.is_packed ? 8 : transfer.reduces ? kReduceShift : 12;
 }
 
 // The pointers are those of the chunk, and null where it has no such end.
 struct Piece {
   const Transfer& transfer;
-  const Port* ports;
+  const Chunk* chunks;
   const u8* input;
   u8* output;
   u8* target;
@@ -36,7 +39,7 @@ __device__ void write(const Piece& piece, u32 at, u32 row, Word word) {
 template <typename Word>
 __device__ void copy(const Piece& piece) {
   constexpr u32 kRow = kWarp * sizeof(Word);
-  const u8* source = piece.input ? nullptr : piece.ports[piece.transfer.source].slot;
+  const u8* source = piece.input ? nullptr : piece.chunks[piece.transfer.source].slot;
 #pragma unroll 1
   for (u32 at = piece.start + threadIdx.x % kWarp * sizeof(Word); at < piece.end;
        at += kDepth * kRow) {
@@ -105,7 +108,7 @@ __device__ Word fold(ReduceOp reduce, const Word (&words)[kRanks]) {
 template <typename Word, u32 kRows>
 __device__ void reduce(const Piece& piece, u32 own_rank) {
   constexpr u32 kRow = kWarp * sizeof(Word);
-  const Port* sources = piece.ports + piece.transfer.source;
+  const Chunk* sources = piece.chunks + piece.transfer.source;
 #pragma unroll 1
   for (u32 at = piece.start + threadIdx.x % kWarp * sizeof(Word); at < piece.end;
        at += kRows * kRow) {
@@ -160,38 +163,38 @@ __device__ bool move_packet(const Piece& piece, const Queues& queues) {
     return true;
   }
   u64 payload = piece.input ? load_payload(piece.input + at, piece.end - at) : 0;
-  const auto packet_of = [&](const Port& port) { return word_at<Packet>(port.slot, 2 * at); };
+  const auto packet_of = [&](const Chunk& chunk) { return word_at<Packet>(chunk.slot, 2 * at); };
   bool has_come = true;
   if (transfer.reduces) {
-    const Port* sources = piece.ports + transfer.source;
+    const Chunk* sources = piece.chunks + transfer.source;
     u64 words[kRanks];
     has_come = await(queues.watch, [&] {
       Packet packets[kRanks];
       bool are_there = true;
 #pragma unroll
       for (u32 rank = 0; rank < kRanks; ++rank) {
-        packets[rank] = rank == queues.rank ? pack(payload, sources[rank].turn + 1)
+        packets[rank] = rank == queues.rank ? pack(payload, sources[rank].packet_flag)
                                             : load_packet(packet_of(sources[rank]));
       }
 #pragma unroll
       for (u32 rank = 0; rank < kRanks; ++rank) {
-        are_there &= has_flag(packets[rank], sources[rank].turn + 1);
+        are_there &= has_flag(packets[rank], sources[rank].packet_flag);
         words[rank] = unpack(packets[rank]);
       }
       return are_there;
     });
     payload = fold(transfer.reduce, words);
   } else if (!piece.input) {
-    const Port& source = piece.ports[transfer.source];
+    const Chunk& source = piece.chunks[transfer.source];
     has_come = await(queues.watch, [&] {
       const Packet packet = load_packet(packet_of(source));
       payload = unpack(packet);
-      return has_flag(packet, source.turn + 1);
+      return has_flag(packet, source.packet_flag);
     });
   }
   if (has_come && piece.target) {
-    const Port& target = piece.ports[transfer.target];
-    store_packet(packet_of(target), pack(payload, target.turn + 1));
+    const Chunk& target = piece.chunks[transfer.target];
+    store_packet(packet_of(target), pack(payload, target.packet_flag));
   }
   if (has_come && piece.output) {
     store_payload(piece.output + at, piece.end - at, payload);

@@ -2,7 +2,7 @@
 //
 // Block b talks only to the other ranks' block b, through lane b, so no grid needs to synchronise.
 // In a lane, a rank has a queue to each peer, which lies in that peer's memory, and one to all of
-// them, which lies in its own. An end of a queue is a port, and thread p of the first warp minds
+// them, which lies in its own. An end of a queue is a port, and thread p of the control warp minds
 // port p. Counters live on the device, so a captured graph can be replayed.
 
 // Each kind of port has one for every rank. A put meets a take, and a publish meets a collect.
@@ -84,9 +84,28 @@ __device__ u32 far_port(const Queues& queues) {
 // Two calls that are alike get different stamps.
 __device__ u32 numbered(u32 stamp, u32 number) { return stamp + number * 0x9e3779b1; }
 
+// A store that tells a port's far end that a slot is filled, or free again.
+struct Signal {
+  u64* flag;  // null if there is none
+  u64 value;
+
+  __device__ void send() const {
+    if (flag) {
+      store_relaxed(flag, value);
+    }
+  }
+};
+
+// What a port has to do in one round.
+struct Chunk {
+  u64 offset;  // in its transfer
+  u8* slot;
+  u32 packet_flag;
+  u32 index;  // of its transfer
+};
+
 struct Port {
   u64 offset;  // of the chunk that is next, in its transfer
-  u8* slot;    // where that chunk lies on its way
   u32 turn;
   u32 freed;
   u32 number;
@@ -139,12 +158,11 @@ struct Port {
                          : &own.filled[turn % kSlots][port_index() - kTake];
   }
 
-  // Tells the far end that the slot is filled, or free again.
-  __device__ void signal(const Queues& queues, const Transfer& transfer) const {
+  __device__ Signal signal(const Queues& queues, const Transfer& transfer) const {
     Flags& far = queues.flags(port_peer());
-    store_relaxed(is_outgoing() ? &far.filled[turn % kSlots][far_port(queues) - kTake]
-                                : &far.freed[far_port(queues)],
-                  is_outgoing() ? flag(transfer) : turn + 1);
+    return is_outgoing()
+               ? Signal{&far.filled[turn % kSlots][far_port(queues) - kTake], flag(transfer)}
+               : Signal{&far.freed[far_port(queues)], turn + 1};
   }
 
   // A packet's flag is its turn, which comes round again. So no packet is left to grow that old.

@@ -86,6 +86,18 @@ __device__ u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 __device__ u32 threads_with(u32 value) { return __match_any_sync(~0u, value); }
 __device__ u32 shuffle(u32 value, u32 from) { return __shfl_sync(~0u, value, from); }
 
+// A barrier for the whole block, which warps may reach from different places.
+__device__ bool all_agree(bool vote) {
+  u32 all;
+  asm volatile(
+      "{ .reg .pred own, all; setp.ne.u32 own, %1, 0; barrier.red.and.pred all, 0, own;"
+      "  selp.u32 %0, 1, 0, all; }"
+      : "=r"(all)
+      : "r"(static_cast<u32>(vote))
+      : "memory");
+  return all;
+}
+
 template <typename T>
 __device__ T& of_block() {
   __shared__ T shared;

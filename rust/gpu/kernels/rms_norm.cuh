@@ -10,6 +10,7 @@ struct Norm {
   const Float* weight;
   u64 width;
   float epsilon;
+  float inverse_width;
 
   __device__ u32 groups() const {
     constexpr u32 kElements = kGroup * Pack<uint4>::kWidth;
@@ -43,10 +44,11 @@ __device__ float group_squares(uint4 vector) {
 
 __device__ float row_scale(const Norm& norm, const float* squares, u32 count) {
   float total = 0;
+#pragma unroll 1
   for (u32 at = threadIdx.x % kGroup; at < count; at += kGroup) {
     total += squares[at];
   }
-  return rsqrtf(warp_sum(total) / norm.width + norm.epsilon);
+  return rsqrtf(warp_sum(total) * norm.inverse_width + norm.epsilon);
 }
 
 __device__ uint4 normalize(uint4 vector, float scale, uint4 weight) {

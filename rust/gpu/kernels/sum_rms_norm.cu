@@ -1,83 +1,100 @@
 // An all-reduce and the norm behind it, in one kernel. It follows sum.cuh and rms_norm.cuh.
 //
-// A block takes whole rows, a tile of `job.depth` at a time. There, each row is padded to whole
-// groups. Two ranks each sum everything. More each sum a share, and pass it on.
+// There are `job.count` rows, and a block takes a tile of `job.depth`. There, each row is padded to
+// whole groups. Two ranks each sum everything. More each sum a share, and pass it on.
 
 struct Fused {
   Job job;
   Norm norm;
+  u32 span;   // the vectors in a padded row
+  u32 share;  // those of a tile that each rank sums
+  // Two to the power of 31 over each, rounded up. That divides a tile's indices exactly.
+  u32 span_inverse, share_inverse;
+
+  __device__ u32 divide_by_span(u32 index) const { return __umulhi(2 * index, span_inverse); }
+  __device__ u32 divide_by_share(u32 index) const { return __umulhi(2 * index, share_inverse); }
 };
 
-// Some rows, of which a thread holds `kDepth` vectors.
-template <u32 kDepth>
+// Some rows, of which a thread holds `kDepth` vectors. `kIsAligned` promises whole, aligned ones,
+// and so spares the code for any other.
+template <u32 kDepth, bool kIsAligned>
 struct Tile {
   const Fused& fused;
-  u64 first_row;
-  u32 span, vectors;
+  u64 start;  // its first element
+  // For each vector, its row here and its place in that row. A warp's share a row.
+  u32 rows[kDepth], columns[kDepth];
+  u32 row_count;
 
-  __device__ Tile(const Fused& fused, u64 first_row, u32 rows)
-      : fused(fused),
-        first_row(first_row),
-        span(fused.norm.groups() * kGroup),
-        vectors(rows * span) {}
+  __device__ Tile(const Fused& fused, u32 first_row, u32 row_count)
+      : fused(fused), start(first_row * fused.norm.width), row_count(row_count) {
+#pragma unroll
+    for (u32 step = 0; step < kDepth; ++step) {
+      rows[step] = fused.divide_by_span(index(step));
+      columns[step] = index(step) - rows[step] * fused.span;
+    }
+  }
 
   __device__ static u32 index(u32 step) { return step * kThreads + threadIdx.x; }
+  __device__ bool has(u32 step) const { return rows[step] < row_count; }
+  __device__ u64 row(u32 step) const { return start + rows[step] * width(); }
+  __device__ u32 width() const { return fused.norm.width; }
 
-  template <typename T>
-  __device__ T* row(T* tensor, u32 at) const {
-    return tensor + (first_row + at / span) * fused.norm.width;
+  __device__ uint4 read_row(const Float* row, u32 step) const {
+    if (!kIsAligned) {
+      return has(step) ? load<uint4>(row, columns[step], width()) : uint4{};
+    }
+    const bool exists = has(step) && columns[step] * Pack<uint4>::kWidth < width();
+    return exists ? reinterpret_cast<const uint4*>(row)[columns[step]] : uint4{};
   }
 
-  __device__ uint4 read(const Float* tensor, u32 at) const {
-    return at < vectors ? load<uint4>(row(tensor, at), at % span, fused.norm.width) : uint4{};
-  }
-
-  __device__ void write(Float* tensor, u32 at, uint4 vector) const {
-    store(row(tensor, at), at % span, fused.norm.width, vector);
-  }
-
-  __device__ void read_all(const Float* tensor, uint4 (&into)[kDepth]) const {
+  __device__ void read(const Float* tensor, uint4 (&into)[kDepth]) const {
 #pragma unroll
     for (u32 step = 0; step < kDepth; ++step) {
-      into[step] = read(tensor, index(step));
+      into[step] = read_row(tensor + row(step), step);
     }
   }
 
-  // Writes both results. `sums` is used up.
-  __device__ void finish(uint4 (&sums)[kDepth], const uint4 (&residuals)[kDepth]) const {
-    __shared__ float squares[kDepth * kThreads / kGroup];
-    const Norm& norm = fused.norm;
-    uint4 weights[kDepth] = {};
+  __device__ void read_weights(uint4 (&into)[kDepth]) const {
 #pragma unroll
     for (u32 step = 0; step < kDepth; ++step) {
-      if (index(step) < vectors) {
-        sums[step] = add(residuals[step], sums[step]);
-        weights[step] = load<uint4>(norm.weight, index(step) % span, norm.width);
-        write(norm.residual, index(step), sums[step]);
-        squares[index(step) / kGroup] = group_squares(sums[step]);
+      into[step] = read_row(fused.norm.weight, step);
+    }
+  }
+
+  __device__ void write(Float* tensor, u32 step, uint4 vector) const {
+    if (!kIsAligned) {
+      store(tensor + row(step), columns[step], width(), vector);
+    } else if (columns[step] * Pack<uint4>::kWidth < width()) {
+      reinterpret_cast<uint4*>(tensor + row(step))[columns[step]] = vector;
+    }
+  }
+
+  // Adds the residuals to `sums`, and notes their squares. A barrier must follow.
+  __device__ void add_up(uint4 (&sums)[kDepth], const uint4 (&residuals)[kDepth],
+                         float* squares) const {
+#pragma unroll
+    for (u32 step = 0; step < kDepth; ++step) {
+      sums[step] = add(residuals[step], sums[step]);
+      const float total = group_squares(sums[step]);
+      if (threadIdx.x % kGroup == 0) {
+        squares[index(step) / kGroup] = total;
       }
     }
-    __syncthreads();
+  }
+
+  __device__ void finish(const uint4 (&sums)[kDepth], const uint4 (&weights)[kDepth],
+                         const float* squares) const {
+    const u32 groups = fused.span / kGroup;
 #pragma unroll
     for (u32 step = 0; step < kDepth; ++step) {
-      if (index(step) < vectors) {
-        const u32 groups = span / kGroup;
-        const float scale = row_scale(norm, squares + index(step) / span * groups, groups);
-        write(fused.job.outputs[fused.job.rank], index(step),
-              normalize(sums[step], scale, weights[step]));
+      if (has(step)) {
+        const float scale = row_scale(fused.norm, squares + rows[step] * groups, groups);
+        write(fused.norm.residual, step, sums[step]);
+        write(fused.job.outputs[fused.job.rank], step, normalize(sums[step], scale, weights[step]));
       }
     }
-    __syncthreads();
   }
 };
-
-#define FOR_EACH_TILE_OF_ROWS(first, rows)                        \
-  for (u32 all = job.count, first = blockIdx.x * job.depth, rows; \
-       first < all && (rows = min(job.depth, all - first)); first += gridDim.x * job.depth)
-
-#define FUSED_KERNEL(name)                                  \
-  extern "C" __global__ void __launch_bounds__(kThreads, 2) \
-      name(const __grid_constant__ Fused fused)
 
 // Turns the thread's four words of a tile into their sums. Says whether the peers' packets came.
 __device__ bool sum_row_packets(const Job& job, u32 epoch, u64 (&words)[4]) {
@@ -99,19 +116,17 @@ __device__ bool sum_row_packets(const Job& job, u32 epoch, u64 (&words)[4]) {
                    pack(words[word], flag));
     }
   }
+#pragma unroll 1
+  for (u32 word = (job.rank + kRanks - warp % kRanks) % kRanks; kRanks > 2 && word < 4;
+       word += kRanks) {
+    u64 total = word < 2 ? (word == 0 ? words[0] : words[1]) : (word == 2 ? words[2] : words[3]);
+    if (!sum_packets(job, flag, total, total, [&](u32 peer) { return share(word, peer); })) {
+      return false;
+    }
+    // This rank's own comes back like any other.
 #pragma unroll
-  for (u32 word = 0; word < 4; ++word) {
-    if (is_mine(word)) {
-      if (!sum_packets(job, flag, words[word], words[word],
-                       [&](u32 peer) { return share(word, peer); })) {
-        return false;
-      }
-#pragma unroll
-      for (u32 peer = 0; peer < kRanks; ++peer) {
-        if (peer != job.rank) {
-          store_packet(result(peer, word), pack(words[word], flag));
-        }
-      }
+    for (u32 peer = 0; peer < kRanks; ++peer) {
+      store_packet(result(peer, word), pack(total, flag));
     }
   }
   Packet got[4];
@@ -123,7 +138,7 @@ __device__ bool sum_row_packets(const Job& job, u32 epoch, u64 (&words)[4]) {
     }
 #pragma unroll
     for (u32 word = 0; word < 4; ++word) {
-      are_there &= is_mine(word) || has_flag(got[word], flag);
+      are_there &= has_flag(got[word], flag);
     }
     return are_there;
   });
@@ -132,33 +147,41 @@ __device__ bool sum_row_packets(const Job& job, u32 epoch, u64 (&words)[4]) {
     const u64 theirs = unpack(got[word]), mine = words[word];
     if (kRanks == 2) {
       words[word] = sum<u64>(job, [&](u32 peer) { return peer == job.rank ? mine : theirs; });
-    } else if (!is_mine(word)) {
+    } else {
       words[word] = theirs;
     }
   }
   return have_come;
 }
 
-// For few rows. `job.count` is their number.
-FUSED_KERNEL(sum_rms_norm_packets) {
+// For few rows.
+template <bool kIsAligned>
+__device__ void by_packets(const Fused& fused) {
+  __shared__ float squares[2 * kThreads / kGroup];
   const Job& job = fused.job;
   Lane& own = Block::lane(job, job.rank);
-  u32 epoch = own.row_epoch;
-  bool is_alive = own.is_dead == 0;
-  FOR_EACH_TILE_OF_ROWS(first, rows) {
-    const Tile<2> tile(fused, first, rows);
-    union {
-      uint4 vectors[2];
-      u64 words[4];
-    } sums;
-    uint4 residuals[2];
-    tile.read_all(job.inputs[job.rank], sums.vectors);
-    tile.read_all(fused.norm.residual, residuals);
-    is_alive = __syncthreads_and(is_alive && sum_row_packets(job, ++epoch, sums.words));
-    if (!is_alive) {
-      break;
-    }
-    tile.finish(sums.vectors, residuals);
+  const u32 epoch = own.row_epoch + 1, first = blockIdx.x * job.depth;
+  const bool was_alive = own.is_dead == 0;
+  const Tile<2, kIsAligned> tile(fused, first, min(job.depth, static_cast<u32>(job.count) - first));
+  union {
+    uint4 vectors[2];
+    u64 words[4];
+  } sums;
+  uint4 residuals[2], weights[2];
+  tile.read(job.inputs[job.rank], sums.vectors);
+  tile.read(fused.norm.residual, residuals);
+  if (kRanks <= 4) {
+    tile.read_weights(weights);
+  }
+  const bool have_come = was_alive && sum_row_packets(job, epoch, sums.words);
+  // More ranks' packets leave no registers for them until now.
+  if (kRanks > 4) {
+    tile.read_weights(weights);
+  }
+  tile.add_up(sums.vectors, residuals, squares);
+  const bool is_alive = __syncthreads_and(have_come);
+  if (is_alive) {
+    tile.finish(sums.vectors, weights, squares);
   }
   if (threadIdx.x == 0) {
     own.row_epoch = epoch;
@@ -166,25 +189,27 @@ FUSED_KERNEL(sum_rms_norm_packets) {
   }
 }
 
-FUSED_KERNEL(sum_rms_norm) {
+template <bool kIsAligned>
+__device__ void by_staging(const Fused& fused) {
   constexpr u32 kDepth = 4;
+  using Rows = Tile<kDepth, kIsAligned>;
+  __shared__ float squares[kDepth * kThreads / kGroup];
   const Job& job = fused.job;
+  const u32 all = job.count, at_once = fused.divide_by_span(kDepth * kThreads);
   Block block(job);
-  FOR_EACH_TILE_OF_ROWS(first, rows) {
-    const Tile<kDepth> whole(fused, first, rows);
-    const u32 share = (whole.vectors + kRanks - 1) / kRanks;
-    for (u32 start = threadIdx.x; start < whole.vectors; start += kDepth * kThreads) {
+  for (u32 first = blockIdx.x * job.depth; first < all; first += gridDim.x * job.depth) {
+    const u32 rows = min(job.depth, all - first);
+    for (u32 row = 0; row < rows; row += at_once) {
+      const Rows tile(fused, first + row, min(at_once, rows - row));
       uint4 inputs[kDepth];
+      tile.read(job.inputs[job.rank], inputs);
 #pragma unroll
       for (u32 step = 0; step < kDepth; ++step) {
-        inputs[step] = whole.read(job.inputs[job.rank], start + step * kThreads);
-      }
-#pragma unroll
-      for (u32 step = 0; step < kDepth; ++step) {
-        const u32 at = start + step * kThreads;
-        if (at < whole.vectors) {
+        const u32 at = row * fused.span + tile.index(step), owner = fused.divide_by_share(at);
+        if (tile.has(step)) {
           (kRanks == 2 ? block.filling(job.rank)[at]
-                       : block.filling(at / share)[job.rank * share + at % share]) = inputs[step];
+                       : block.filling(owner)[at + (job.rank - owner) * fused.share]) =
+              inputs[step];
         }
       }
     }
@@ -192,30 +217,45 @@ FUSED_KERNEL(sum_rms_norm) {
       return;
     }
     if (kRanks > 2) {
-      for (u32 at = threadIdx.x; at < share; at += kThreads) {
+      for (u32 at = threadIdx.x; at < fused.share; at += kThreads) {
         const uint4* shares = block.filled(job.rank) + at;
         block.filling(job.rank)[at] =
-            sum<uint4>(job, [&](u32 peer) { return shares[peer * share]; });
+            sum<uint4>(job, [&](u32 peer) { return shares[peer * fused.share]; });
       }
       if (!block.barrier()) {
         return;
       }
     }
-    const u32 rows_at_once = kDepth * kThreads / whole.span;
-    for (u32 row = 0; row < rows; row += rows_at_once) {
-      const Tile<kDepth> tile(fused, first + row, min(rows_at_once, rows - row));
-      uint4 sums[kDepth] = {}, residuals[kDepth];
-      tile.read_all(fused.norm.residual, residuals);
+    for (u32 row = 0; row < rows; row += at_once) {
+      const Rows tile(fused, first + row, min(at_once, rows - row));
+      uint4 sums[kDepth] = {}, others[kDepth];
 #pragma unroll
       for (u32 step = 0; step < kDepth; ++step) {
-        const u32 at = row * tile.span + tile.index(step);
-        if (tile.index(step) < tile.vectors) {
+        const u32 at = row * fused.span + tile.index(step), owner = fused.divide_by_share(at);
+        if (tile.has(step)) {
           sums[step] = kRanks == 2
                            ? sum<uint4>(job, [&](u32 peer) { return block.filled(peer)[at]; })
-                           : block.filled(at / share)[at % share];
+                           : block.filled(owner)[at - owner * fused.share];
         }
       }
-      tile.finish(sums, residuals);
+      tile.read(fused.norm.residual, others);
+      tile.add_up(sums, others, squares);
+      tile.read_weights(others);
+      __syncthreads();
+      tile.finish(sums, others, squares);
+      __syncthreads();
     }
   }
 }
+
+#define FUSED_KERNEL(name, body)                            \
+  extern "C" __global__ void __launch_bounds__(kThreads, 2) \
+      name(const __grid_constant__ Fused fused) {           \
+    body(fused);                                            \
+  }
+
+// A rank whose tensors are not aligned meets one whose are.
+FUSED_KERNEL(sum_rms_norm_packets, by_packets<true>)
+FUSED_KERNEL(sum_rms_norm_packets_unaligned, by_packets<false>)
+FUSED_KERNEL(sum_rms_norm, by_staging<true>)
+FUSED_KERNEL(sum_rms_norm_unaligned, by_staging<false>)

@@ -1,9 +1,11 @@
 // Runs a program of transfers. It follows pieces.cuh.
 //
-// A block works in rounds. Its first warp polls all ports, and picks every transfer whose next
-// chunk has its data and its room. All warps move those chunks. Then the first one signals, after
-// one fence. No port waits for another, so neither does one peer or direction for another.
+// A block works in rounds. Its first warp, the control warp, polls all ports and picks every
+// transfer whose next chunk has its data and its room. The other warps move those chunks, and
+// meanwhile it signals the round before, after one fence, and plans the round after. No port waits
+// for another, so neither does one peer or direction for another.
 
+constexpr u32 kThreads = 17 * kWarp;
 constexpr u32 kFewTransfers = 16, kMostTransfers = 96;
 
 template <u32 kCapacity>
@@ -13,147 +15,158 @@ struct Launch {
 };
 static_assert(sizeof(Launch<kMostTransfers>) <= 4096, "older drivers take no larger argument");
 
-struct Block {
-  Launch<kMostTransfers> launch;
-  Port ports[kPorts];
-  // The round's pieces, counted up to each port. A chunk's belong to the first of its ports.
+struct Round {
+  Chunk chunks[kPorts];
+  // The pieces, counted up to each port. A chunk's belong to the first of its ports.
   u32 pieces_up_to[kPorts];
-  bool goes_on;
+  bool is_last;
 };
 
-__device__ u32 chunk_end(const Transfer& transfer, const Port& port) {
-  const u64 left = transfer.bytes - port.offset;
+struct Block {
+  Launch<kMostTransfers> launch;
+  Round rounds[2];
+};
+
+__device__ u32 chunk_bytes(const Transfer& transfer, u64 offset) {
+  const u64 left = transfer.bytes - offset;
   return left < transfer.chunk_bytes ? left : transfer.chunk_bytes;
 }
 
-// Waits until some chunk can move, and says whether this thread's port has a part in one.
-__device__ bool plan_round(Block& block, bool is_first) {
-  const Queues& queues = block.launch.program.queues;
-  Port& port = block.ports[port_index()];
-  const bool is_busy = port.index != kNone, is_own = port_peer() == queues.rank;
-  if (ballot(is_busy) == 0) {
-    block.goes_on = false;
-    return false;
-  }
-  const Transfer& transfer = block.launch.transfers[is_busy ? port.index : 0];
-  const u32 needed = transfer.ports, together = threads_with(port.index), turn = port.turn;
-  // A sum in place must not overwrite what this rank has yet to publish.
-  const bool is_held = shuffle(turn, kPublish + queues.rank) == turn && port_index() >= kCollect;
-  // An idle port keeps an eye on its room, which spares the next call a poll.
-  const bool polls = !is_own && port_peer() < kRanks && (is_busy || is_outgoing());
-  const u64 *awaited = port.awaited(queues), due = port.flag(transfer);
-  bool is_ready = is_own ? !is_held : is_outgoing() && turn - port.freed < kSlots, moves;
-  const auto any_moves = [&] {
-    const u32 ready = ballot(is_ready);
-    moves = is_busy && (ready & together & needed) == needed;
-    return ballot(moves) != 0;
-  };
-  const auto poll = [&] {
-    if (polls) {
-      const u64 seen = load_acquire(awaited);
-      port.freed = seen;
-      is_ready = is_outgoing() ? turn - static_cast<u32>(seen) < kSlots
-                               : is_raised(queues.watch, seen, due, port_peer());
+// One thread of the control warp.
+struct Control {
+  const Queues& queues;
+  const Transfer* transfers;
+  Port port;
+  bool is_alive = true;
+
+  __device__ bool is_own() const { return port_peer() == queues.rank; }
+
+  // Says whether this port has a part in a chunk that can move. With `may_wait`, some port has.
+  __device__ bool pick(const Transfer& transfer, bool is_first, bool may_wait) {
+    const bool is_busy = port.index != kNone;
+    const u32 needed = transfer.ports, together = threads_with(port.index);
+    // A sum in place must not overwrite what this rank has yet to publish.
+    const bool is_held =
+        shuffle(port.turn, kPublish + queues.rank) == port.turn && port_index() >= kCollect;
+    // An idle port keeps an eye on its room, which spares the next call a poll.
+    const bool polls = !is_own() && port_peer() < kRanks && (is_busy || is_outgoing());
+    const auto has_room = [&] { return port.turn - port.freed < kSlots; };
+    bool is_ready = is_own() ? !is_held : is_outgoing() && has_room(), moves;
+    const auto any_moves = [&] {
+      const u32 ready = ballot(is_ready);
+      moves = is_busy && (ready & together & needed) == needed;
+      return ballot(moves) != 0;
+    };
+    if (is_first && any_moves()) {
+      return moves;
     }
-    return any_moves();
-  };
-  if (!(is_first && any_moves()) && !await<true>(queues.watch, poll)) {
-    store_plain(&queues.state->is_dead, 1u);
-    block.goes_on = false;
-    return false;
+    const u64 *awaited = port.awaited(queues), due = port.flag(transfer);
+    is_alive = await<true>(queues.watch, [&] {
+      if (polls) {
+        const u64 seen = load_acquire(awaited);
+        port.freed = seen;
+        is_ready = is_outgoing() ? has_room() : is_raised(queues.watch, seen, due, port_peer());
+      }
+      return any_moves() || !may_wait;
+    });
+    return moves;
   }
 
-  u32 pieces = 0;
-  if (moves && !is_own) {
-    port.slot = port.find_slot(queues, transfer.is_packed);
-    if (is_outgoing()) {
-      port.wipe_old_packets(queues);
+  // Returns what this port must signal once the round is over.
+  __device__ Signal plan(Round& round, bool is_first, bool may_wait) {
+    const Transfer& transfer = transfers[port.index == kNone ? 0 : port.index];
+    Signal signal{};
+    u32 pieces = 0;
+    if (pick(transfer, is_first, may_wait)) {
+      if (!is_own() && is_outgoing()) {
+        port.wipe_old_packets(queues);
+      }
+      if (!is_own()) {
+        signal = port.signal(queues, transfer);
+      }
+      if (is_outgoing() && transfer.is_packed) {
+        signal.send();
+        signal = {};
+      }
+      round.chunks[port_index()] = {port.offset, port.find_slot(queues, transfer.is_packed),
+                                    port.turn + 1, port.index};
+      if (__ffs(transfer.ports) - 1 == port_index() &&
+          (transfer.output || transfer.target != kNone)) {
+        const u32 shift = piece_shift(transfer);
+        pieces = (chunk_bytes(transfer, port.offset) + (1 << shift) - 1) >> shift;
+      }
+      port.advance(queues, transfers);
     }
-    if (is_outgoing() && transfer.is_packed) {
-      port.signal(queues, transfer);
-    }
-  }
-  if (moves && __ffs(needed) - 1 == port_index() && (transfer.output || transfer.target != kNone)) {
-    pieces = (chunk_end(transfer, port) + piece_bytes(transfer) - 1) / piece_bytes(transfer);
-  }
 #pragma unroll
-  for (u32 distance = 1; distance < kPorts; distance *= 2) {
-    const u32 earlier = shuffle(pieces, (port_index() - distance) % kPorts);
-    pieces += port_index() >= distance ? earlier : 0;
+    for (u32 distance = 1; distance < kPorts; distance *= 2) {
+      const u32 earlier = shuffle(pieces, (port_index() - distance) % kPorts);
+      pieces += port_index() >= distance ? earlier : 0;
+    }
+    round.pieces_up_to[port_index()] = pieces;
+    return signal;
   }
-  block.pieces_up_to[port_index()] = pieces;
-  return moves;
-}
+
+  __device__ void run(Round (&rounds)[2]) {
+    Signal due{};
+    for (u32 number = 0;; ++number) {
+      Round& round = rounds[number % 2];
+      const bool is_last = ballot(port.index != kNone) == 0;
+      // Peers may be waiting for the signals that are due.
+      const Signal next = is_last ? Signal{} : plan(round, number == 0, ballot(due.flag) == 0);
+      if (port_index() == 0) {
+        round.is_last = is_last;
+      }
+      if (!all_agree(is_alive)) {
+        return store_plain(&queues.state->is_dead, 1u);
+      }
+      // A slot that was read needs no fence: its loads have returned, since their values were
+      // stored.
+      if (!is_outgoing()) {
+        due.send();
+      }
+      if (ballot(is_outgoing() && due.flag) != 0) {
+        fence();
+        if (is_outgoing()) {
+          due.send();
+        }
+      }
+      if (is_last) {
+        break;
+      }
+      due = next;
+    }
+    Counters& counters = queues.state->lanes[blockIdx.x];
+    store_plain(&counters.turns[port_index()], port.turn);
+    store_plain(&counters.freed[port_index()], port.freed);
+  }
+};
 
 // Outgoing ports come first, so no warp waits for a packet while it holds back one of its own.
-__device__ bool move_pieces(const Block& block) {
-  const u32 up_to = block.pieces_up_to[port_index()], all = block.pieces_up_to[kPorts - 1];
+__device__ __noinline__ bool move_pieces(const Block& block, const Round& round) {
+  const u32 up_to = round.pieces_up_to[port_index()], all = round.pieces_up_to[kPorts - 1];
   bool is_alive = true;
-  for (u32 index = threadIdx.x / kWarp; index < all; index += blockDim.x / kWarp) {
+  for (u32 index = threadIdx.x / kWarp - 1; index < all; index += blockDim.x / kWarp - 1) {
     const u32 first = __ffs(ballot(up_to > index)) - 1;
-    const Port& port = block.ports[first];
-    const Transfer& transfer = block.launch.transfers[port.index];
-    const u32 start = (index - (first ? block.pieces_up_to[first - 1] : 0)) * piece_bytes(transfer);
+    const Chunk& chunk = round.chunks[first];
+    const Transfer& transfer = block.launch.transfers[chunk.index];
+    const u32 shift = piece_shift(transfer);
+    const u32 start = (index - (first ? round.pieces_up_to[first - 1] : 0)) << shift;
     const Piece piece{transfer,
-                      block.ports,
-                      transfer.input ? transfer.input + port.offset : nullptr,
-                      transfer.output ? transfer.output + port.offset : nullptr,
-                      transfer.target == kNone ? nullptr : block.ports[transfer.target].slot,
+                      round.chunks,
+                      transfer.input ? transfer.input + chunk.offset : nullptr,
+                      transfer.output ? transfer.output + chunk.offset : nullptr,
+                      transfer.target == kNone ? nullptr : round.chunks[transfer.target].slot,
                       start,
-                      min(start + piece_bytes(transfer), chunk_end(transfer, port))};
+                      min(start + (1 << shift), chunk_bytes(transfer, chunk.offset))};
     is_alive &= move(piece, block.launch.program.queues);
   }
   return is_alive;
 }
 
-// A slot that was read needs no fence: its loads have returned, since their values were stored.
-__device__ void end_round(Block& block, bool has_moved) {
-  const Queues& queues = block.launch.program.queues;
-  Port& port = block.ports[port_index()];
-  const Transfer& transfer = block.launch.transfers[has_moved ? port.index : 0];
-  const bool is_remote = has_moved && port_peer() != queues.rank;
-  if (is_remote && !is_outgoing()) {
-    port.signal(queues, transfer);
-  }
-  if (is_remote && is_outgoing() && !transfer.is_packed) {
-    fence();
-    port.signal(queues, transfer);
-  }
-  if (has_moved) {
-    port.advance(queues, block.launch.transfers);
-  }
-}
-
-__device__ __noinline__ void run_rounds() {
-  Block& block = of_block<Block>();
-  const Queues& queues = block.launch.program.queues;
-  const bool minds_a_port = threadIdx.x < kPorts;
-  Port& port = block.ports[port_index()];
-  if (minds_a_port) {
-    port.seek(block.launch.transfers, block.launch.program.first[port_index()]);
-  }
-  for (bool is_first = true;; is_first = false) {
-    const bool moves = minds_a_port && plan_round(block, is_first);
-    __syncthreads();
-    if (!block.goes_on) {
-      break;
-    }
-    if (!__syncthreads_and(move_pieces(block))) {
-      return store_plain(&queues.state->is_dead, 1u);
-    }
-    if (minds_a_port) {
-      end_round(block, moves);
-    }
-  }
-  Counters* lanes = queues.state->lanes;
-  if (minds_a_port) {
-    store_plain(&lanes[blockIdx.x].turns[port_index()], port.turn);
-    store_plain(&lanes[blockIdx.x].freed[port_index()], port.freed);
-  }
-  // The lanes that had no block count the transfers too.
-  for (u32 lane = blockIdx.x + threadIdx.x / kWarp * gridDim.x; lane < queues.lanes;
-       lane += blockDim.x / kWarp * gridDim.x) {
-    store_plain(&lanes[lane].transfers[port_index()], port.number);
+__device__ void move_rounds(const Block& block) {
+  bool is_alive = true;
+  for (u32 number = 0; all_agree(is_alive) && !block.rounds[number % 2].is_last; ++number) {
+    is_alive = move_pieces(block, block.rounds[number % 2]);
   }
 }
 
@@ -161,29 +174,39 @@ template <u32 kCapacity>
 __device__ void run(const Launch<kCapacity>& launch) {
   Block& block = of_block<Block>();
   const Program& program = launch.program;
-  bool is_dead = false;
-  if (threadIdx.x < kPorts) {
-    const Counters& counters = program.queues.state->lanes[blockIdx.x];
-    Port& port = block.ports[port_index()];
-    is_dead = load_plain(&program.queues.state->is_dead) != 0;
-    port.turn = load_plain(&counters.turns[port_index()]);
-    port.freed = load_plain(&counters.freed[port_index()]);
-    port.number = load_plain(&counters.transfers[port_index()]);
-    port.left = program.counts[port_index()];
-    block.goes_on = true;
-  } else {
-    const u32 words = (sizeof(Program) + program.count * sizeof(Transfer)) / 8;
-    for (u32 at = threadIdx.x - kPorts; at < words; at += blockDim.x - kPorts) {
-      reinterpret_cast<u64*>(&block.launch)[at] = reinterpret_cast<const u64*>(&launch)[at];
+  State& state = *program.queues.state;
+  const Counters& counters = state.lanes[blockIdx.x];
+  const u32 number = load_plain(&counters.transfers[port_index()]);
+  if (threadIdx.x < kWarp) {
+    Control control{program.queues, block.launch.transfers};
+    control.port.turn = load_plain(&counters.turns[port_index()]);
+    control.port.freed = load_plain(&counters.freed[port_index()]);
+    control.port.number = number;
+    if (all_agree(load_plain(&state.is_dead) == 0)) {
+      control.port.left = block.launch.program.counts[port_index()];
+      control.port.seek(control.transfers, block.launch.program.first[port_index()]);
+      control.run(block.rounds);
     }
+    return;
   }
-  if (__syncthreads_and(!is_dead)) {
-    run_rounds();
+  const u32 words = (sizeof(Program) + program.count * sizeof(Transfer)) / 8;
+  for (u32 at = threadIdx.x - kWarp; at < words; at += blockDim.x - kWarp) {
+    reinterpret_cast<u64*>(&block.launch)[at] = reinterpret_cast<const u64*>(&launch)[at];
+  }
+  if (all_agree(true)) {
+    // The lanes that have no block count the transfers too.
+    for (u32 lane = blockIdx.x + (threadIdx.x / kWarp - 1) * gridDim.x; lane < program.queues.lanes;
+         lane += (blockDim.x / kWarp - 1) * gridDim.x) {
+      store_plain(&state.lanes[lane].transfers[port_index()],
+                  number + block.launch.program.counts[port_index()]);
+    }
+    move_rounds(block);
   }
 }
 
-#define KERNEL(name, ...) \
-  extern "C" __global__ void __launch_bounds__(512, 2) name(const __grid_constant__ __VA_ARGS__)
+#define KERNEL(name, ...)                                   \
+  extern "C" __global__ void __launch_bounds__(kThreads, 2) \
+      name(const __grid_constant__ __VA_ARGS__)
 
 // A launch takes longer with a larger argument.
 KERNEL(transfer, Launch<kFewTransfers> launch) { run(launch); }

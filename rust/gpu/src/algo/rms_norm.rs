@@ -31,8 +31,8 @@ const GROUP_BYTES: usize = 32 * 16;
 /// What a block holds in its registers, and the same where it comes as packets.
 const WIDEST_ROW_BYTES: usize = 4 * ROW_BYTES;
 const PACKED_TILE_BYTES: usize = 2 * ROW_BYTES;
-/// Beyond this, the larger pipeline of a plain all-reduce gains more than fusing does.
-const LARGEST_BYTES: usize = 8 << 20;
+/// Beyond this, over all ranks, the pipeline of a plain all-reduce gains more than fusing does.
+const LARGEST_BYTES: usize = 4 << 20;
 
 /// As in `kernels/rms_norm.cuh`.
 #[repr(C)]
@@ -41,16 +41,22 @@ struct Norm {
     weight: usize,
     width: usize,
     epsilon: f32,
+    inverse_width: f32,
 }
 
 impl From<RmsNorm> for Norm {
     fn from(RmsNorm { residual, weight, width, epsilon }: RmsNorm) -> Self {
-        Self { residual, weight, width, epsilon }
+        Self { residual, weight, width, epsilon, inverse_width: 1.0 / width as f32 }
     }
 }
 
 #[repr(C)]
-struct Fused(Job, Norm);
+struct Fused {
+    job: Job,
+    norm: Norm,
+    divisors: [u32; 2],
+    inverses: [u32; 2],
+}
 
 #[repr(C)]
 struct Rows(Norm, usize);
@@ -64,7 +70,7 @@ impl Algorithm for SumRmsNorm {
 
     fn objection(&self, op: &Op, size: usize) -> Option<&'static str> {
         let fits = |norm: RmsNorm| norm.width * op.dtype.size() <= WIDEST_ROW_BYTES;
-        let is_small = op.input.whole().bytes(op.dtype) <= LARGEST_BYTES;
+        let is_small = op.input.whole().bytes(op.dtype) * size <= LARGEST_BYTES;
         let serves =
             op.epilogue.is_some_and(fits) && is_small && op.reduce == ReduceOp::Sum && size > 1;
         op.objection_to_float_sum(&[Kind::AllReduce])
@@ -95,17 +101,26 @@ impl Algorithm for SumRmsNorm {
         };
         let row_bytes = (norm.width * op.dtype.size()).next_multiple_of(GROUP_BYTES);
         let for_each_lane = rows.div_ceil(lanes);
-        let packed_rows = PACKED_TILE_BYTES / row_bytes;
-        let (entry, depth) = if for_each_lane <= packed_rows {
-            (c"sum_rms_norm_packets", for_each_lane.min(packed_rows))
-        } else {
-            // Each rank's share of a tile is whole vectors.
-            let deepest = STAGING_ROWS * ROW_BYTES / (16 * ranks) * (16 * ranks) / row_bytes;
-            (c"sum_rms_norm", for_each_lane.div_ceil(for_each_lane.div_ceil(deepest)))
+        let is_packed = for_each_lane * row_bytes <= PACKED_TILE_BYTES;
+        // Each rank's share of a tile is whole vectors.
+        let deepest = STAGING_ROWS * ROW_BYTES / (16 * ranks) * (16 * ranks) / row_bytes;
+        let depth = for_each_lane.div_ceil(for_each_lane.div_ceil(deepest));
+        let [input, output] = [&op.input, &op.output].map(|side| side.whole().addr);
+        let unaligned =
+            input | output | norm.residual | norm.weight | (norm.width * op.dtype.size());
+        let entry = match (is_packed, unaligned % 16 == 0) {
+            (true, true) => c"sum_rms_norm_packets",
+            (true, false) => c"sum_rms_norm_packets_unaligned",
+            (false, true) => c"sum_rms_norm",
+            (false, false) => c"sum_rms_norm_unaligned",
         };
         let job = Job { count: rows, ..Job::new(launcher, op, depth) };
+        let divisors =
+            [row_bytes / 16, (depth * row_bytes / 16).div_ceil(ranks)].map(|it| it as u32);
+        let inverses = divisors.map(|it| (1_u32 << 31).div_ceil(it));
+        let fused = Fused { job, norm: norm.into(), divisors, inverses };
         let module = Module { source: &FUSED, dtype: op.dtype, ranks };
-        peer_sum::run(launcher, module, entry, rows.div_ceil(depth), &job, &Fused(job, norm.into()))
+        peer_sum::run(launcher, module, entry, rows.div_ceil(depth), &job, &fused)
     }
 }
 

@@ -20,6 +20,8 @@ const PIECE_BYTES: usize = 4 << 10;
 
 const REDUCES: u8 = 1;
 const IS_PACKED: u8 = 2;
+/// Only the host reads this one.
+const IS_GATED: u8 = 4;
 
 /// As `Transfer` in `kernels/ports.cuh`.
 #[derive(Clone, Copy)]
@@ -38,8 +40,9 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub fn is_packed(&self) -> bool {
-        self.flags & IS_PACKED != 0
+    /// Whether one warp waits for the peer first, so that the launch's many do not.
+    pub fn is_gated(&self) -> bool {
+        self.flags & IS_GATED != 0
     }
 
     pub fn reduces(&self) -> bool {
@@ -59,6 +62,10 @@ pub struct Geometry {
     /// The most that a rank moves as packets in one operation. They need no fence, but are twice as
     /// large.
     pub packed_bytes: usize,
+    /// An operation that moves more is gated.
+    pub ungated_bytes: usize,
+    /// Whether the slots are in the GPU's cache, where an operation should take little room.
+    pub is_cached: bool,
 }
 
 /// Where a transfer's bytes come from.
@@ -165,6 +172,7 @@ impl Writer<'_> {
         };
         let bytes = count * self.op.dtype.size();
         let (chunk_bytes, is_packed) = self.geometry.cut(bytes, fan);
+        let is_gated = !is_packed && bytes * fan.moved > self.geometry.ungated_bytes;
         let reduces = matches!(from, From::AllTaken(_) | From::AllCollected(_));
         let is_in_place = |output: &Buffer| output.addr == input && !reduces;
         // A batch's sends and receives all have its first one's signature.
@@ -180,7 +188,9 @@ impl Writer<'_> {
             source: source as u8,
             target: target as u8,
             reduce: self.op.reduce,
-            flags: if reduces { REDUCES } else { 0 } | if is_packed { IS_PACKED } else { 0 },
+            flags: u8::from(reduces) * REDUCES
+                + u8::from(is_packed) * IS_PACKED
+                + u8::from(is_gated) * IS_GATED,
         });
     }
 
@@ -216,7 +226,8 @@ impl Geometry {
             let least = (PACKED_CHUNK_BYTES / fan.moved).max(for_each_lane);
             return (least.next_multiple_of(PACKED_PIECE_BYTES).min(PACKED_CHUNK_BYTES), true);
         }
-        let largest = (self.slot_bytes / fan.staged / PIECE_BYTES).max(1) * PIECE_BYTES;
+        let sharers = if self.is_cached { fan.staged } else { 1 };
+        let largest = (self.slot_bytes / sharers / PIECE_BYTES).max(1) * PIECE_BYTES;
         // Equal chunks, so that no lane is left with a round more than the others.
         let rounds = for_each_lane.div_ceil(largest).max(1);
         (for_each_lane.div_ceil(rounds).max(1).next_multiple_of(512), false)

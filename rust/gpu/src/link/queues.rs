@@ -2,7 +2,7 @@
 //! `kernels/ports.cuh`.
 
 use super::program::{self, Geometry, PACKED_CHUNK_BYTES, PORTS, Program, TAKE, Transfer};
-use super::watch::{THREADS, Watch};
+use super::watch::Watch;
 use crate::bootstrap::{Bootstrap, Member, MemoryKind};
 use crate::device::{Kernel, Module, Source};
 use crate::memory::{Addresses, Region};
@@ -31,6 +31,7 @@ const STATE_BYTES: usize = 128;
 const COUNTERS_BYTES: usize = 3 * 4 * PORTS;
 const FEW_TRANSFERS: usize = 16;
 const MOST_TRANSFERS: usize = 96;
+const THREADS: usize = 17 * 32;
 const WARP: Grid = Grid { blocks: 1, threads: 32 };
 
 /// Copy engines need large pieces, however few lanes there are.
@@ -93,8 +94,6 @@ pub struct Queues {
     slots_at: usize,
     /// The slots of all lanes together.
     pub staging_bytes: usize,
-    /// Whether a large launch must let one warp wait for the peers first.
-    is_gated: bool,
 }
 
 impl Queues {
@@ -103,7 +102,6 @@ impl Queues {
         bootstrap: &Bootstrap,
         memory: MemoryKind,
         geometry: Geometry,
-        is_gated: bool,
     ) -> Result<Result<Self>> {
         let (member, Geometry { lanes, slot_bytes, .. }) = (bootstrap.member, geometry);
         let slots = lanes * member.size * SLOTS;
@@ -114,7 +112,7 @@ impl Queues {
         let state =
             Region::share(&bootstrap.among(&[member.rank]), STATE_BYTES + lanes * COUNTERS_BYTES)??;
         let queues = Region::share_in(bootstrap, memory, slots_at + staging_bytes)?.map(|region| {
-            Self { member, geometry, region, state, packets_at, slots_at, staging_bytes, is_gated }
+            Self { member, geometry, region, state, packets_at, slots_at, staging_bytes }
         });
         // Loading waits for the device, which must not be waiting for a peer by then.
         for entry in [c"transfer", c"transfer_batch", c"await_transfers", c"meet"] {
@@ -204,7 +202,7 @@ impl Queues {
             }
         }
         let (kernels, kernel) = (&self.member.device.kernels, self.kernel(entry, run.dtype, grid));
-        if self.is_gated && !run.transfers.iter().all(Transfer::is_packed) {
+        if run.transfers.iter().any(Transfer::is_gated) {
             self.load(kernel)?;
             self.choose_awaited(run, &mut launch.header);
             kernels.run(stream, self.kernel(c"await_transfers", None, WARP), &launch.header)?;
@@ -213,14 +211,14 @@ impl Queues {
     }
 
     /// The gate may wait only for what the launch could not get anywhere without. A peer announces
-    /// only transfers that are not packed, and a send that fits the slots needs no receiver yet.
+    /// only gated transfers, and a send that fits the slots needs no receiver yet.
     fn choose_awaited(&self, run: Run, header: &mut Header) {
         let mut can_start = false;
         for port in (0..PORTS).filter(|port| header.counts[*port] > 0) {
             let index = usize::from(header.first[port]);
             let transfer = &run.transfers[index];
             let fits = port < TAKE && transfer.chunks() <= self.geometry.lanes * SLOTS;
-            let is_needed = !transfer.is_packed()
+            let is_needed = transfer.is_gated()
                 && port % MOST_PEERS != self.member.rank
                 && run.collective.map_or(!fits, |first| index < first);
             header.awaited |= u32::from(is_needed) << port;

@@ -27,12 +27,12 @@ using Access = void (*)(void* view, const void* addr, void* data, size_t bytes, 
 // Threads that wait for each other, and trade a value each.
 struct Meeting {
   unsigned size = 0, arrived = 0, number = 0;
-  unsigned values[2][64] = {};
+  unsigned values[2][96] = {};
 };
 
 struct Block {
-  Meeting all, warps[2];
-  alignas(16) unsigned char shared[8192];
+  Meeting all, warps[3];
+  alignas(16) unsigned char shared[16384];
 };
 
 struct Thread {
@@ -100,12 +100,12 @@ template <typename Argument>
 Grid* start(void (*kernel)(Argument), const void* bytes, unsigned blocks, unsigned width) {
   Argument argument;
   std::memcpy(&argument, bytes, sizeof argument);
-  // Two warps are enough to show what goes wrong between warps.
-  width = std::min(width, 64u);
+  // Three warps are enough to show what goes wrong between warps.
+  width = std::min(width, 96u);
   auto* made = new Grid{[=] { kernel(argument); }, std::vector<Block>(blocks),
                         std::vector<Thread>(blocks * width), width};
   for (Block& block : made->blocks) {
-    block.all.size = width, block.warps[0].size = block.warps[1].size = 32;
+    block.all.size = width, block.warps[0].size = block.warps[1].size = block.warps[2].size = 32;
     std::memset(block.shared, 0xa5, sizeof block.shared);
   }
   for (unsigned at = 0; at < blocks * width; ++at) {
@@ -183,12 +183,11 @@ struct alignas(16) Packet {
 #define __int_as_float(bits) __builtin_bit_cast(float, bits)
 #define __ffs __builtin_ffs
 
-bool __syncthreads_and(bool vote) {
+bool all_agree(bool vote) {
   auto& all = emulator::grid->blocks[emulator::thread->block].all;
   const unsigned* votes = emulator::meet(all, vote);
   return std::count(votes, votes + all.size, 0u) == 0;
 }
-void __syncthreads() { __syncthreads_and(true); }
 unsigned ballot(bool vote) { return emulator::those_with(emulator::meet_warp(vote), 1); }
 unsigned threads_with(unsigned value) {
   return emulator::those_with(emulator::meet_warp(value), value);
