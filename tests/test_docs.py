@@ -31,6 +31,7 @@ def run(page, index, **given):
 def test_no_python_block_lacks_a_test_here():
     found = {page.name: len(blocks(page)) for page in PAGES if blocks(page)}
     one_each = ["README.md", "migrating.md", "quantization.md", "settings.md", "testing.md"]
+    one_each.append("within-a-host.md")
     assert found == {"api.md": 4, "gpu.md": 2, **dict.fromkeys(one_each, 1)}
 
 
@@ -65,6 +66,16 @@ def _use_communicator(me):
 
 def test_communicator(ranks, device):
     assert ranks(2, device).run(_use_communicator) == [([3], [1, 2])] * 2
+
+
+def _sum_and_normalize(me):
+    x, residual, weight = me.tensor([1.0, -1.0]), me.tensor([2.0, -2.0]), me.tensor([3.0, 5.0])
+    run("docs/within-a-host.md", 0, x=x, residual=residual, weight=weight)
+    return residual.tolist(), x.round(decimals=4).tolist()
+
+
+def test_an_all_reduce_with_its_norm(ranks, device):
+    assert ranks(2, device).run(_sum_and_normalize) == [([4, -4], [3, -5])] * 2
 
 
 def _quantize(me):

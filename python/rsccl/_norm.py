@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-_library = torch.library.Library("rsccl", "FRAGMENT")  # type: ignore[no-untyped-call]
-_library.define(  # type: ignore[no-untyped-call]
-    "all_reduce_rms_norm(Tensor(a!) x, Tensor(b!) residual, Tensor weight, float eps, int comm) -> ()"
+_library = torch.library.Library("rsccl", "FRAGMENT")
+_library.define(
+    "all_reduce_rms_norm(Tensor(a!) x, Tensor(b!) residual, Tensor weight, "
+    "float eps, int comm) -> ()"
 )
 
 # An operator takes no objects, so it knows a communicator by its number.
@@ -46,13 +47,12 @@ def _eagerly(
         x.copy_(wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight)
 
 
-@torch.library.impl("rsccl::all_reduce_rms_norm", "CompositeExplicitAutograd", lib=_library)
 def _operator(
     x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float, comm: int
 ) -> None:
     _eagerly(_communicators[comm], x, residual, weight, eps)
 
 
-@torch.library.register_fake("rsccl::all_reduce_rms_norm", lib=_library)
-def _traced(*_: Any) -> None:
-    """It returns nothing, and changes no shape."""
+_library.impl("all_reduce_rms_norm", _operator, "CompositeExplicitAutograd")
+# Traced, it returns nothing and changes no shape.
+torch.library.register_fake("rsccl::all_reduce_rms_norm", lambda *_: None, lib=_library)

@@ -228,11 +228,42 @@ def test_a_refusal_says_why_and_leaves_the_group_usable(ranks):
     assert ranks(2, "cuda").run(_refusals) == [2, 2]
 
 
-def test_tune_saves_a_table_for_this_hardware(mps_client, tmp_path):
+def _gathered_by(me, path):
+    os.environ["RSCCL_TUNING_FILE"] = str(path)
+    group = dist.new_group()
+    part, whole = me.tensor([me.rank + 1.0]), me.tensor([0.0, 0.0])
+    try:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            dist.all_gather_into_tensor(whole, part, group=group)
+            rsccl.Communicator.of(group).send_recv([(part, 1 - me.rank)], [(part, 1 - me.rank)])
+            assert (whole.tolist(), part.item()) == ([1, 2], 2 - me.rank)
+    finally:
+        del os.environ["RSCCL_TUNING_FILE"]
+    dist.destroy_process_group(group)
+    return sum(event.name == "transfer" for event in profile.events())
+
+
+def test_tune_saves_a_table_that_jobs_on_this_hardware_follow(
+    ranks, overlapping, mps_client, tmp_path
+):
+    overlapping(2)
     path = tmp_path / "tuning.json"
     python("-m", "rsccl", "tune", "--ranks=2", "--largest=1", f"--output={path}", env=mps_client)
     [table] = json.loads(path.read_text())["tables"]
-    assert table["hardware"].startswith("2 ranks on ")
-    for rules in (table["ordinary"], table["peer_memory"]):
+    assert table["hardware"].startswith("2 ranks on ") and len(table["operations"]) == 8
+    for rules in (table["ordinary"], table["peer_memory"], *table["operations"].values()):
         assert [rule["up_to_bytes"] for rule in rules] == [1024 * 4**step for step in range(6)]
         assert all(rule["algorithm"] in rule["microseconds"] for rule in rules)
+
+    # These ranks have NCCL, which the table displaces where it names an algorithm.
+    job = ranks(2, "cuda")
+    table["hardware"] = job.run(_kernels_run)[0][1]
+    for link, algorithm, launches in [
+        ("peer", "nccl", 0),
+        ("peer", "direct", 2),
+        ("host", "direct", 2),
+    ]:
+        rules = [{"up_to_bytes": 1024, "algorithm": algorithm}]
+        table.update(link=link, operations={"all_gather": rules, "send_recv": rules})
+        path.write_text(json.dumps({"version": 2, "tables": [table]}))
+        assert job.run(_gathered_by, path) == [launches] * 2

@@ -129,6 +129,21 @@ def test_sums_are_in_float32_and_rank_order(overlapping_ranks, link, algorithm):
     assert overlapping_ranks(3).run(_bits, link, algorithm) == [[]] * 3
 
 
+def _quantized(me, link):
+    group = group_over(link)
+    rows = torch.randn(me.size, 1 << 20, generator=torch.Generator().manual_seed(0)).cuda()
+    tensor, total = rows[me.rank].clone(), rows.sum(0)
+    rsccl.Communicator.of(group).all_reduce(tensor, algo="int8")
+    error = ((tensor - total).norm() / total.norm()).item()
+    dist.destroy_process_group(group)
+    return error
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_a_lossy_codec_keeps_its_error(overlapping_ranks, link):
+    assert all(0.001 < error < 0.015 for error in overlapping_ranks(3).run(_quantized, link))
+
+
 def _launches(me):
     group = group_over("peer")
     calls = [prepare(me, group, name, 64, 0) for name in CALLS]

@@ -91,7 +91,7 @@ class Trial:
         calls = [self._prepare(case, count, seed) for seed, count in enumerate(counts)]
         dist.barrier()
         for call in calls:
-            torch.cuda._sleep(own.choice([0, own.randrange(LONGEST_DELAY_CYCLES)]))  # type: ignore
+            torch.cuda._sleep(own.choice([0, own.randrange(LONGEST_DELAY_CYCLES)]))
             call.run()
         self._require_right(case, calls)
 
