@@ -1,8 +1,8 @@
 """bfloat16 collectives between ranks that share one GPU under MPS, in graph replay.
 
-    python benchmarks/gpu_collectives.py --ranks 4 --nccl PATH   over peer memory, beside that NCCL
-    python benchmarks/gpu_collectives.py --ranks 4 --host        over host memory, beside copies
+    python benchmarks/gpu_collectives.py PATH --ranks 4
 
+Peer memory is timed beside NCCL, and host memory beside plain copies to and from pinned memory.
 PATH is a libnccl.so.2 of release 2.30.3 or later, which lets ranks share a GPU. No link between
 GPUs is measured.
 """
@@ -23,7 +23,7 @@ from rsccl._bench.replay import Replay
 
 SIZES = (8 << 10, 1 << 20, 64 << 20)
 NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv")
-ROWS, WIDTH = (1, 8, 64), 8192
+ROWS, WIDTH = (1, 8, 32, 64), 8192
 TURNS = 3
 
 
@@ -47,7 +47,7 @@ def prepare(name, size, group):
 
 def compare(*runs):
     """Microseconds for each, in turns."""
-    replays = [Replay(run, 0.004) for run in runs]
+    replays = [Replay(run, 0.01) for run in runs]
     turns = [[replay.turn() for replay in replays] for _ in range(TURNS)]
     return [1e6 * statistics.median(times) for times in zip(*turns, strict=True)]
 
@@ -123,12 +123,13 @@ def least_bytes(name, size):
 
 
 def beside_copies(ours):
-    say("rsccl / copies", [f"{size >> 10} KiB" for size in SIZES])
+    sizes = SIZES[::2]
+    say("rsccl / copies", [f"{size >> 10} KiB" for size in sizes])
     pinned = torch.empty(3 * SIZES[-1], dtype=torch.uint8, pin_memory=True)
     on_gpu, side = torch.empty_like(pinned, device="cuda"), torch.cuda.Stream()
     for name in NAMES:
         cells = []
-        for size in SIZES:
+        for size in sizes:
             written, read = least_bytes(name, size)
             down = partial(pinned[:written].copy_, on_gpu[:written], non_blocking=True)
             up = partial(on_gpu[size:][:read].copy_, pinned[size:][:read], non_blocking=True)
@@ -136,21 +137,25 @@ def beside_copies(ours):
                 cell(*compare(prepare(name, size, ours), partial(together, down, up, side)))
             )
         say(name, cells)
+    comm, tensor = (
+        rsccl.Communicator.of(ours),
+        torch.randn(SIZES[-1] // 2, device="cuda").bfloat16(),
+    )
+    runs = (partial(comm.all_reduce, tensor, dist.ReduceOp.AVG, algo=it) for it in ("int8", "auto"))
+    say("int8 / plain", ["", cell(*compare(*runs))])
 
 
 def run_rank(rank, args):
     torch.cuda.set_device(0)
     dist.init_process_group("gloo")
     say(f"{args.ranks} ranks on one {torch.cuda.get_device_name()}, microseconds a call", [])
-    options = rsccl.Options(local_transport="host" if args.host else "auto")
-    ours = dist.new_group(backend="rsccl", pg_options=options)
-    if args.host:
-        beside_copies(ours)
-    else:
-        theirs = dist.new_group(backend="nccl")
-        beside_nccl(ours, theirs)
-        beside_a_product(ours, theirs)
-        fused_norm(rsccl.Communicator.of(ours))
+    ours, theirs = (dist.new_group(backend=name) for name in ("rsccl", "nccl"))
+    beside_nccl(ours, theirs)
+    beside_a_product(ours, theirs)
+    fused_norm(rsccl.Communicator.of(ours))
+    dist.destroy_process_group(ours)
+    options = rsccl.Options(local_transport="host")
+    beside_copies(dist.new_group(backend="rsccl", pg_options=options))
     dist.barrier()
     dist.destroy_process_group()
 
@@ -158,18 +163,15 @@ def run_rank(rank, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2, choices=range(2, 9))
-    peer = parser.add_mutually_exclusive_group(required=True)
-    peer.add_argument("--nccl", metavar="PATH")
-    peer.add_argument("--host", action="store_true")
+    parser.add_argument("nccl", metavar="PATH")
     args = parser.parse_args()
     if _launcher.gpu_count() == 0:
         sys.exit("this benchmark needs a GPU")
-    if args.nccl:
-        # All ranks' kernels must fit the GPU at once.
-        blocks = "24" if args.ranks <= 4 else "12"
-        sharing = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
-        os.environ.update(sharing, LD_PRELOAD=args.nccl, NCCL_MAX_CTAS=blocks)
-    args.mps = "CUDA_MPS_PIPE_DIRECTORY" not in os.environ
+    # All ranks' kernels must fit the GPU at once.
+    blocks = "24" if args.ranks <= 4 else "12"
+    sharing = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+    os.environ.update(sharing, LD_PRELOAD=args.nccl, NCCL_MAX_CTAS=blocks)
+    args.mps = True
     _launcher.start_ranks(run_rank, args)
 
 

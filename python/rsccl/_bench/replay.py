@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,14 +22,9 @@ class Replay:
 
     def __init__(self, run: Callable[[], Any], seconds: float) -> None:
         run()
-        torch.cuda.synchronize()
-        dist.barrier()
-        start = time.perf_counter()
-        run()
-        torch.cuda.synchronize()
-        (once,) = slowest([time.perf_counter() - start])
+        # One late rank would make a short call seem long.
+        once = min(_each(run, 1) for _ in range(2))
         self._calls = max(1, min(MOST_CALLS_A_GRAPH, int(seconds / once)))
-        self._replays = max(1, min(MOST_REPLAYS, int(seconds / once / self._calls)))
         self._graph = torch.cuda.CUDAGraph()
         # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than a turn.
         with torch.cuda.stream(_capture_stream()):
@@ -38,16 +32,21 @@ class Replay:
             for _ in range(self._calls):
                 run()
             self._graph.capture_end()
+        self._replays = max(1, min(MOST_REPLAYS, int(seconds / _each(self._graph.replay, 1))))
 
     def turn(self) -> float:
         """Seconds a call on the slowest rank."""
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        dist.barrier()
-        # The untimed replay brings the ranks together.
-        self._graph.replay()
-        start.record()
-        for _ in range(self._replays):
-            self._graph.replay()
-        end.record()
-        end.synchronize()
-        return slowest([start.elapsed_time(end) / 1e3 / self._replays / self._calls])[0]
+        return _each(self._graph.replay, self._replays) / self._calls
+
+
+def _each(run: Callable[[], Any], times: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    dist.barrier()
+    # The untimed run brings the ranks together.
+    run()
+    start.record()
+    for _ in range(times):
+        run()
+    end.record()
+    end.synchronize()
+    return slowest([start.elapsed_time(end) / 1e3 / times])[0]

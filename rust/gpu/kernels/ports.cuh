@@ -9,7 +9,7 @@
 constexpr u32 kPut = 0, kPublish = 8, kTake = 16, kCollect = 24, kPorts = 32;
 constexpr u8 kNone = 255;
 
-constexpr u32 kSlots = 2;
+constexpr u32 kSlots = 4;
 // Small chunks travel as packets, in slots of their own, where no data can pass for a flag.
 constexpr u32 kSlotPackets = 512;
 

@@ -11,10 +11,8 @@ use rsccl_core::{Kind, Op};
 
 /// Above this, over all ranks, sending every element to every peer costs more than a barrier.
 const LARGEST_BROADCAST_SUM: usize = 512 << 10;
-/// Above this, over all ranks, reading every peer's whole input costs more than a second step.
-const LARGEST_GATHER_SUM: usize = 16 << 20;
-/// Up to this many ranks on one GPU, reading whole inputs is the faster way at any size.
-const FEW_RANKS: usize = 3;
+/// Above this, over all pairs of ranks, reading whole inputs costs more than a second step.
+const LARGEST_GATHER_SUM: usize = 32 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Untuned {
@@ -43,9 +41,9 @@ impl Untuned {
             // The bytes cross a link, which is then what takes the time.
             let candidates = [&Direct as &dyn Algorithm, &Relay].into_iter().filter(&serves);
             candidates.min_by_key(|it| it.link_bytes(op, ranks, self.memory))
-        } else if total <= LARGEST_GATHER_SUM {
+        } else if total.saturating_mul(ranks) <= LARGEST_GATHER_SUM {
             first_of(&[&GATHER_SUM, &Direct])
-        } else if ranks <= FEW_RANKS || op.kind == Kind::Broadcast {
+        } else if op.kind == Kind::Broadcast || op.kind == Kind::Reduce && ranks == 2 {
             first_of(&[&Direct])
         } else {
             first_of(&[&Relay, &Direct])
@@ -81,9 +79,9 @@ mod tests {
                 |kib| choose(untuned, &op(Kind::AllReduce, kib, placement), ranks).names()[0];
             [64, 256, 1 << 10, 64 << 10].map(name)
         };
-        assert_eq!(by_size(2, 0), [broadcast, broadcast, gather, "direct"]);
+        assert_eq!(by_size(2, 0), [broadcast, broadcast, gather, "relay"]);
         assert_eq!(by_size(4, 0), [broadcast, gather, gather, "relay"]);
-        assert_eq!(by_size(8, 0), [broadcast, gather, gather, "relay"]);
+        assert_eq!(by_size(8, 0), [broadcast, gather, "relay", "relay"]);
         assert_eq!(by_size(2, 1), [broadcast, broadcast, two_shot, two_shot]);
         assert_eq!(by_size(4, 1), [broadcast, two_shot, two_shot, two_shot]);
     }

@@ -60,7 +60,7 @@ impl PeerLink {
         let is_crowded = others > 0 || local.has_outsiders;
         // A pair's receive may be posted long before its send.
         let is_gated = is_crowded || member.peer.is_some();
-        let geometry = geometry(memory, local, lanes, is_gated);
+        let geometry = geometry(memory, local, size, lanes, is_gated);
         let queues = match Queues::share(&bootstrap.under("queues"), memory, geometry)? {
             Ok(queues) => queues,
             Err(refusal) => return Ok(Err(refusal)),
@@ -103,21 +103,32 @@ impl PeerLink {
     }
 }
 
-fn geometry(memory: MemoryKind, local: &LocalTopology, lanes: usize, is_gated: bool) -> Geometry {
-    let (most_lanes, packed_bytes) = match memory {
+fn geometry(
+    memory: MemoryKind,
+    local: &LocalTopology,
+    size: usize,
+    lanes: usize,
+    is_gated: bool,
+) -> Geometry {
+    let (most_lanes, slot_bytes, packed_bytes) = match memory {
         // A few blocks fill the bus, and there a packet's flag costs as much as its data.
-        MemoryKind::Pinned => (16, 16 << 10),
-        MemoryKind::Gpu if local.shares_multiprocessors => (64, 128 << 10),
+        MemoryKind::Pinned => (16, 32 << 10, 16 << 10),
+        // All ranks' slots together should fit the one cache.
+        MemoryKind::Gpu if local.shares_multiprocessors && size == 2 => (64, 32 << 10, 128 << 10),
+        MemoryKind::Gpu if local.shares_multiprocessors => (128 / size, 64 << 10, 128 << 10),
         // The rest of the GPU is left to the program.
-        MemoryKind::Gpu => (32, 64 << 10),
+        MemoryKind::Gpu => (32, 64 << 10, 64 << 10),
     };
     let lanes = lanes.min(most_lanes);
-    // No gate comes before packets, so they must not take many blocks.
-    let packed_bytes = if is_gated { 16 << 10 } else { packed_bytes.min(lanes * (8 << 10)) };
-    // Blocks that wait for a late peer keep the program's own kernels off their multiprocessors.
-    let ungated_bytes = if is_gated { 0 } else { 8 << 20 };
-    let is_cached = memory == MemoryKind::Gpu;
-    Geometry { lanes, slot_bytes: 64 << 10, packed_bytes, ungated_bytes, is_cached }
+    Geometry {
+        lanes,
+        slot_bytes,
+        // No gate comes before packets, so where gates matter they must not take many blocks.
+        packed_bytes: if is_gated { 16 << 10 } else { packed_bytes.min(lanes * (8 << 10)) },
+        // Blocks that wait for a late peer keep the program's own kernels off their multiprocessors.
+        ungated_bytes: if is_gated { 0 } else { 8 << 20 },
+        is_cached: memory == MemoryKind::Gpu,
+    }
 }
 
 impl Link for PeerLink {

@@ -25,7 +25,7 @@ pub static SOURCE: Source = Source {
 };
 
 /// These follow `kernels/ports.cuh` and `kernels/transfers.cu`.
-const SLOTS: usize = 2;
+const SLOTS: usize = 4;
 const FLAGS_BYTES: usize = 1024;
 const STATE_BYTES: usize = 128;
 const COUNTERS_BYTES: usize = 3 * 4 * PORTS;
