@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import rsccl
 from faults.common import caught, expect
-from gpu.common import LONG_ENOUGH, started
+from gpu.common import LONG_ENOUGH, failure, started
 
 pytestmark = pytest.mark.gpu
 
@@ -102,3 +103,38 @@ def test_on_a_shared_gpu_a_receive_never_gets_another_tags_data(launch):
     ranks.run(_transfer)
     received = ranks.run(_receive_in_the_other_order, timeout=LONG_ENOUGH)[1]
     assert received[1] in (0, 1) and received[2] in (0, 2), received
+
+
+def _sum_against_average(me, count, algo):
+    tensor = torch.full([count], me.rank + 1.0, device=me.device)
+    op = dist.ReduceOp.AVG if me.rank else dist.ReduceOp.SUM
+    rsccl.Communicator.of().all_reduce(tensor, op, algo=algo)
+    torch.cuda.synchronize()
+    return tensor.unique().tolist(), failure(me)
+
+
+@pytest.mark.parametrize(
+    ("link", "algo", "count"),
+    [("peer", "broadcast_sum", 9), ("peer", "two_shot", 9), ("host", "relay", 1 << 20)],
+)
+def test_in_rsccls_own_kernels_a_mismatch_yields_no_data(launch, link, algo, count):
+    results = started(launch, path=link).run(_sum_against_average, count, algo, timeout=LONG_ENOUGH)
+    assert [values for values, _ in results] == [[1], [2]]
+    assert all("SUM" in message and "AVG" in message for _, message in results)
+
+
+def _replay_another_graph(me):
+    tensors, graphs = [me.tensor([me.rank + 1.0] * count) for count in (1, 2)], []
+    for tensor in tensors:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            dist.all_reduce(tensor)
+    graphs[me.rank].replay()
+    torch.cuda.synchronize()
+    return torch.cat(tensors).unique().tolist(), failure(me)
+
+
+def test_replays_that_differ_yield_no_data_either(launch):
+    results = started(launch, path="host").run(_replay_another_graph, timeout=LONG_ENOUGH)
+    assert [values for values, _ in results] == [[1], [2]]
+    assert all("ranks disagree" in message for _, message in results)
