@@ -64,17 +64,25 @@ def call_of(operation: str, content: str, size: int) -> Callable[[], object]:
     }[operation]
 
 
-def measure(operation: str, content: str, size: int, calls: int) -> tuple[float, float, float]:
+def measure(
+    operation: str, content: str, size: int, calls: int, is_replayed: bool = False
+) -> tuple[float, float, float]:
     """The seconds, the seconds of CPU and the bytes sent, for one call."""
     call = call_of(operation, content, size)
     call()
+    graph = torch.cuda.CUDAGraph()
+    if is_replayed:
+        with torch.cuda.graph(graph):
+            for _ in range(calls):
+                call()
+        graph.replay()
     torch.cuda.synchronize()
     sent = bytes_sent()
     dist.all_reduce(torch.zeros(1, device="cuda"))
     torch.cuda.synchronize()
     start, cpu = time.perf_counter(), time.process_time()
-    for _ in range(calls):
-        call()
+    for run in [graph.replay] if is_replayed else [call] * calls:
+        run()
     torch.cuda.synchronize()
     seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
     dist.all_reduce(torch.zeros(1, device="cuda"))
@@ -83,11 +91,17 @@ def measure(operation: str, content: str, size: int, calls: int) -> tuple[float,
 
 
 def compare(
-    everyone: list[teams.Team], operation: str, content: str, size: int, turns: int
+    everyone: list[teams.Team],
+    operation: str,
+    content: str,
+    size: int,
+    turns: int,
+    is_replayed: bool = False,
 ) -> None:
     calls = max(2, min(100, (32 << 20) // size))
     rounds = [
-        [it.run(measure, operation, content, size, calls) for it in everyone] for _ in range(turns)
+        [it.run(measure, operation, content, size, calls, is_replayed) for it in everyone]
+        for _ in range(turns)
     ]
     cells = []
     for of_team in zip(*rounds, strict=True):
@@ -97,7 +111,8 @@ def compare(
             for i in (1, 2)
         )
         cells.append(f"{seconds * 1e6:8.0f} {cpu / seconds:4.1f} {sent / size:5.3f}")
-    print(f"{operation:15}{content:19}{size // KIB:6} |{' |'.join(cells)}", flush=True)
+    label = "in a graph" if is_replayed else content
+    print(f"{operation:15}{label:19}{size // KIB:6} |{' |'.join(cells)}", flush=True)
 
 
 def main() -> None:
@@ -112,6 +127,7 @@ def main() -> None:
     with teams.started(args, prepare) as everyone:
         print("KiB, then for each: microseconds, cores in use a rank, bytes sent a rank / size")
         for operation in args.operations:
+            compare(everyone, operation, CONTENTS[operation], min(args.kib) * KIB, args.turns, True)
             for kib in args.kib:
                 compare(everyone, operation, CONTENTS[operation], kib * KIB, args.turns)
         for operation, content in OTHER_CONTENTS:

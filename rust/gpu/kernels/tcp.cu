@@ -7,7 +7,7 @@
 // for block. All state is in the rings, so a captured kernel can be replayed.
 
 constexpr u32 kMostTransfers = 64;  // in each direction
-constexpr u32 kMostLanes = 16;
+constexpr u32 kMostLanes = 24;
 constexpr u32 kRingBytes = 256 << 10;
 // The host sets it in its count of a ring once the connection has ended.
 constexpr u64 kClosed = 1ull << 63;
@@ -104,6 +104,17 @@ __device__ void report(const Job& job, Block& block, Fault fault, u32 index, con
   }
 }
 
+// What is wrong with the header of the tile at `offset` of a receive.
+__device__ Fault fault_of(const Job& job, const Header& header, u32 index, u64 offset) {
+  const Stamp ours = stamp_of(job, index), theirs = header.stamp;
+  if (ours.call[0] != theirs.call[0] || ours.call[1] != theirs.call[1] ||
+      ours.call[2] != theirs.call[2] || ours.bytes != theirs.bytes || ours.tag != theirs.tag) {
+    return Fault::Mismatch;
+  }
+  return is_sound(header, tile_bytes(job.transfers[index], offset)) ? Fault::None
+                                                                    : Fault::Malformed;
+}
+
 // A thread's place in the ring that it looks after, if any: that of the transfer at its own index.
 struct Cursor {
   Ring* ring = nullptr;
@@ -114,6 +125,8 @@ struct Cursor {
   u32 transfer = threadIdx.x;
   bool has_tiles = false;
   bool has_moved = false;
+  // Each look at host memory takes microseconds, and the constructor has just had one.
+  bool is_fresh = true;
 
   __device__ static bool sends() { return threadIdx.x < kMostTransfers; }
 
@@ -156,7 +169,7 @@ struct Cursor {
 
   // Whether the host's count has reached `goal`.
   __device__ bool reaches(const Job& job, Block& block, long long goal) {
-    if (static_cast<long long>(limit & ~kClosed) < goal) {
+    if (!is_fresh && static_cast<long long>(limit & ~kClosed) < goal) {
       limit = load_acquire(hosts_count());
     }
     const bool has_reached = static_cast<long long>(limit & ~kClosed) >= goal;
@@ -166,10 +179,15 @@ struct Cursor {
     return has_reached;
   }
 
-  // The length of the next frame, if all of it has come.
+  // How many bytes hold the next frame, if all of it has come.
   __device__ u32 arrived(const Job& job, Block& block) {
     if (!reaches(job, block, position + kHeaderBytes)) {
       return 0;
+    }
+    // A short transfer is spared a look at its header alone.
+    const u64 length = job.transfers[transfer].bytes;
+    if (length < kShortestWorthCoding && (limit & ~kClosed) >= position + frame_bytes(length)) {
+      return frame_bytes(length);
     }
     union {
       uint4 vectors[kHeaderBytes / 16];
@@ -179,14 +197,8 @@ struct Cursor {
     for (u32 index = 0; index < kHeaderBytes / 16; ++index) {
       start.vectors[index] = load_relaxed(vector_in(ring, position, index));
     }
-    const Stamp ours = stamp_of(job, transfer), theirs = start.header.stamp;
-    if (ours.call[0] != theirs.call[0] || ours.call[1] != theirs.call[1] ||
-        ours.call[2] != theirs.call[2] || ours.bytes != theirs.bytes || ours.tag != theirs.tag) {
-      report(job, block, Fault::Mismatch, transfer, theirs);
-      return 0;
-    }
-    if (!is_sound(start.header, tile_bytes(job.transfers[transfer], offset))) {
-      report(job, block, Fault::Malformed, transfer, theirs);
+    if (const Fault fault = fault_of(job, start.header, transfer, offset); fault != Fault::None) {
+      report(job, block, fault, transfer, start.header.stamp);
       return 0;
     }
     const u32 bytes = frame_bytes(start.header.payload);
@@ -208,13 +220,15 @@ struct Cursor {
     } else if (has_tiles) {
       bytes = arrived(job, block);
     }
+    is_fresh = false;
     block.moves[threadIdx.x] = {offset, position, transfer, bytes};
     // A send is over once its socket has it, since the process may then exit.
     return has_tiles || (ring && sends() && !reaches(job, block, position));
   }
 };
 
-__device__ void send_tiles(const Job& job, Block& block, Cursor& cursor) {
+// Says whether there were any.
+__device__ bool send_tiles(const Job& job, Block& block, Cursor& cursor) {
   const u8* packed = nullptr;
   u32 last = 0;
   for (u32 index = 0; index < job.counts[0]; ++index) {
@@ -240,6 +254,7 @@ __device__ void send_tiles(const Job& job, Block& block, Cursor& cursor) {
       cursor.advance(job, bytes);
     }
   }
+  return packed != nullptr;
 }
 
 // Gives each thread its group of the tile that has come for the receive at `index`.
@@ -266,16 +281,20 @@ __device__ bool receive_tile(const Job& job, Block& block, Cursor& cursor, u32 i
     }
   }
   __syncthreads();
-  const bool is_whole = unpack(block.frame, tile_bytes(transfer, move.offset), group);
-  if (threadIdx.x == index && is_whole) {
-    cursor.advance(job, move.frame_bytes);
-  } else if (threadIdx.x == index) {
-    report(job, block, Fault::Malformed, move.transfer, {});
+  const Header& header = block.frame.header;
+  Fault fault = fault_of(job, header, move.transfer, move.offset);
+  if (fault == Fault::None && !unpack(block.frame, tile_bytes(transfer, move.offset), group)) {
+    fault = Fault::Malformed;
   }
-  return is_whole;
+  if (threadIdx.x == index && fault == Fault::None) {
+    cursor.advance(job, frame_bytes(header.payload));
+  } else if (threadIdx.x == index) {
+    report(job, block, fault, move.transfer, header.stamp);
+  }
+  return fault == Fault::None;
 }
 
-// Runs `receive` in each round, after the sends.
+// Runs `receive` in each round, after the sends. It says whether it has moved anything.
 template <typename Receive>
 __device__ void run_rounds(const Job& job, Block& block, Receive receive) {
   constexpr u32 kWatcher = 2 * kMostTransfers;
@@ -284,17 +303,18 @@ __device__ void run_rounds(const Job& job, Block& block, Receive receive) {
     block.is_aborted = job.control->is_aborted;
   }
   Cursor cursor(job);
-  for (bool is_first = true;; is_first = false) {
+  for (bool is_idle = false;;) {
     __syncthreads();
-    if (threadIdx.x == kWatcher && !is_first) {
+    if (threadIdx.x == kWatcher && is_idle) {
       block.is_aborted = job.control->is_aborted;
     }
     if (!__syncthreads_or(threadIdx.x < kWatcher && cursor.poll(job, block)) || block.is_aborted) {
       break;
     }
-    if (!block.has_fault) {
-      send_tiles(job, block, cursor);
-      receive(cursor);
+    is_idle = block.has_fault;
+    if (!is_idle) {
+      const bool has_sent = send_tiles(job, block, cursor);
+      is_idle = !receive(cursor) && !has_sent;
     }
   }
   if (threadIdx.x == 0 && job.ticket != 0) {
@@ -305,6 +325,7 @@ __device__ void run_rounds(const Job& job, Block& block, Receive receive) {
 extern "C" __global__ void __launch_bounds__(kThreads) exchange(const __grid_constant__ Job job) {
   __shared__ Block block;
   run_rounds(job, block, [&](Cursor& cursor) {
+    bool has_received = false;
     for (u32 index = kMostTransfers; index < kMostTransfers + job.counts[1]; ++index) {
       const Move move = block.moves[index];
       Group group;
@@ -312,8 +333,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) exchange(const __grid_con
         const Transfer& transfer = job.transfers[move.transfer];
         store(transfer.data + move.offset + threadIdx.x * kGroupBytes,
               own_bytes(tile_bytes(transfer, move.offset)), group);
+        has_received = true;
       }
     }
+    return has_received;
   });
 }
 
@@ -379,9 +402,11 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const bool is_behind = Cursor::sends() ? job.overwrites_sends && cursor.offset <= offset
                                            : threadIdx.x < 2 * kMostTransfers &&
                                                  block.moves[threadIdx.x].frame_bytes == 0;
-    if (!__syncthreads_or(Cursor::exists(job, threadIdx.x) && is_behind)) {
+    const bool is_ready = !__syncthreads_or(Cursor::exists(job, threadIdx.x) && is_behind);
+    if (is_ready) {
       sum_tile(job, block, cursor, offset);
     }
+    return is_ready;
   });
 }
 

@@ -3,6 +3,7 @@
 
 use super::exchange::Bootstrap;
 use super::local::PeerInfo;
+use crate::sys::GpuInfo;
 use rsccl_core::{Compression, NetworkTransport, Paths, Result, schedule};
 use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, HashSet};
@@ -18,6 +19,8 @@ pub struct NetworkTopology {
     pub hosts: schedule::Topology,
     /// NCCL accepts the ranks too, so they get a communicator for those who ask for one.
     pub has_nccl: bool,
+    /// How many blocks a kernel may have on every rank.
+    pub blocks: usize,
     pub compression: Compression,
     /// As many of the job's ranks as are known to be on this host, in this channel or not.
     pub ranks_on_host: usize,
@@ -35,6 +38,7 @@ struct Finding {
 struct Verdict {
     objection: Option<String>,
     has_nccl: bool,
+    blocks: usize,
 }
 
 impl NetworkTopology {
@@ -56,7 +60,7 @@ impl NetworkTopology {
             return Ok(None);
         }
         let findings = bootstrap.collect("network", Finding::of(bootstrap, ranks_on_host)?)?;
-        let Verdict { objection, has_nccl } =
+        let Verdict { objection, has_nccl, blocks } =
             bootstrap.broadcast("path", || Ok(judge(hosts, &findings)))?;
         match objection {
             _ if paths.network == NetworkTransport::Tcp => {
@@ -71,6 +75,7 @@ impl NetworkTopology {
         Ok(Some(Self {
             hosts: schedule::Topology::new(bootstrap.member.rank, hosts.iter().map(Some)),
             has_nccl: has_nccl && bootstrap.member.peer.is_none(),
+            blocks,
             compression: paths.compression,
             ranks_on_host,
         }))
@@ -110,7 +115,16 @@ fn judge(hosts: &[u32], findings: &[Finding]) -> Verdict {
     });
     let is_large = hosts.iter().collect::<HashSet<_>>().len() > MOST_HOSTS;
     let too_large = || is_large.then(|| format!("the group has more than {MOST_HOSTS} hosts"));
-    Verdict { objection: objection.or_else(too_large), has_nccl }
+    Verdict { objection: objection.or_else(too_large), has_nccl, blocks: blocks(findings) }
+}
+
+/// A fifth of a GPU at most, so that the program goes on computing. Ranks that share one leave each
+/// other room.
+fn blocks(findings: &[Finding]) -> usize {
+    let mut sharers = HashMap::<_, usize>::new();
+    findings.iter().for_each(|it| *sharers.entry(it.info.gpu.uuid).or_default() += 1);
+    let share = |gpu: &GpuInfo| gpu.multiprocessors / (sharers[&gpu.uuid] + 1).max(5);
+    findings.iter().map(|it| share(&it.info.gpu)).min().unwrap_or(0)
 }
 
 /// Why NCCL might have something faster than sockets between this host and others.
@@ -151,7 +165,6 @@ fn objection_given(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sys::GpuInfo;
 
     #[test]
     fn anything_that_may_be_faster_than_sockets_is_an_objection() {
@@ -190,7 +203,8 @@ mod tests {
             Finding { info, nccl_machine: machine.into(), objection: objection.map(Into::into) }
         };
         let beside = |other| {
-            let Verdict { objection, has_nccl } = judge(&[0, 1], &[finding(1, "a", None), other]);
+            let Verdict { objection, has_nccl, .. } =
+                judge(&[0, 1], &[finding(1, "a", None), other]);
             (objection.unwrap_or_default(), has_nccl)
         };
         let one_host = "NCCL takes ranks 0 and 1 to be on one host";

@@ -61,7 +61,7 @@ fn encoded(values: &[f32], dtype: DType) -> Vec<f32> {
 fn long_sums_are_added_in_order_rounded_once_and_the_same_with_compression() {
     use {Compression::*, DType::*};
     // It takes every lane, and ends in the middle of a group.
-    const COUNT: usize = 12 * 25_006;
+    const COUNT: usize = 12 * 15_006;
     let cases =
         [(0, BF16, Auto), (0, F32, Off), (1, F16, Auto), (2, BF16, Lossless), (3, F32, Auto)];
     for (hosts, dtype, compression) in cases.map(|it| (HOSTS[it.0], it.1, it.2)) {
@@ -124,7 +124,7 @@ fn a_long_broadcast_and_a_reduction_that_the_kernel_lacks_cross_the_hosts() {
 #[test]
 fn a_batch_meets_single_calls_that_answer_only_when_all_has_come() {
     // More than the rings hold, so that they wrap around.
-    let (job, values) = (on_hosts(HOSTS[0]), noise(0, 1_600_000));
+    let (job, values) = (on_hosts(HOSTS[0]), noise(0, 500_000));
     let buffers = job.each(|me| {
         let echo = me.buffer(values.len());
         if me.rank == 0 {

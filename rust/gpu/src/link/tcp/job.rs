@@ -24,7 +24,7 @@ pub const SUM_IN_HOST: &CStr = c"sum_in_host";
 
 /// In each direction.
 pub const MOST_TRANSFERS: usize = MOST_HOSTS;
-pub const MOST_LANES: usize = 16;
+pub const MOST_LANES: usize = 24;
 pub const THREADS: usize = 512;
 pub const TILE_BYTES: usize = 64 * THREADS;
 

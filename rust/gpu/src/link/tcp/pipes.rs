@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 /// The connections that a rank makes to one rank of each other host, unless those are many.
-const CONNECTIONS: usize = 64;
+const CONNECTIONS: usize = 72;
 const MOST_THREADS: usize = 8;
 /// The ranks compare their calls over the control links too, which can say more of a mismatch.
 const MISMATCH_GRACE: Duration = Duration::from_secs(if cfg!(test) { 0 } else { 2 });
@@ -68,11 +68,15 @@ impl Pipes {
             |index| endpoints.iter().map(|it| it.get(index).copied()).collect::<Option<_>>();
         let interfaces = (0..).zip(listeners).map_while(|(index, it)| Some((it, common(index)?)));
 
-        let lanes = (CONNECTIONS / (network.hosts.domains() - 1)).clamp(2, MOST_LANES);
+        // A rank may have receives from many peers under way, each of which holds its blocks.
+        let blocks = network.blocks / if member.peer.is_some() { 3 } else { 1 };
+        let lanes = blocks.min(CONNECTIONS / (network.hosts.domains() - 1)).clamp(2, MOST_LANES);
         let sharers =
             endpoints.iter().filter(|it| it[0].is_local()).count().max(network.ranks_on_host);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = (cores / sharers).min(MOST_THREADS);
+        // The program keeps a core, and the threads get equally many lanes.
+        let threads = (cores / sharers).saturating_sub(1).clamp(1, MOST_THREADS);
+        let threads = lanes.div_ceil(lanes.div_ceil(threads));
 
         let secret = *bootstrap.secret;
         let digest = blake3::keyed_hash(&secret, bootstrap.key.as_bytes());

@@ -90,8 +90,8 @@ fn on_threads<T: Copy + Send + Sync + 'static>(
             let mut argument = argument;
             locate(&mut argument, view);
             view.memory.kernels_running += 1;
-            // SAFETY: the addresses are now real ones.
             let run = |block| {
+                // SAFETY: the addresses are now real ones.
                 thread::spawn(move || unsafe { run_block(entry, &argument, block, blocks) })
             };
             threads.extend((0..blocks).map(run));
