@@ -115,6 +115,7 @@ def _check_machine(report: _Report, native: ModuleType) -> None:
         report.note("network", f"{ip} on {interface}, because {reason}")
     except ValueError as error:
         report.problem("network", error, "name one of those, or unset the variable")
+    report.note("between hosts", f"CUDA tensors would move over {_network_path(native)}")
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= descriptors < FEWEST_DESCRIPTORS:
         report.problem("descriptors", f"the limit is {descriptors}", "raise it with `ulimit -n`")
@@ -124,6 +125,15 @@ def _check_machine(report: _Report, native: ModuleType) -> None:
         report.note("traces", str(traces))
     else:
         report.problem("traces", f"cannot write to {traces}", "set RSCCL_TRACE_DIR")
+
+
+def _network_path(native: ModuleType) -> str:
+    names = {"nccl": "NCCL", "tcp": "rsccl's TCP link"}
+    if asked := names.get(os.environ.get("RSCCL_NETWORK_TRANSPORT", "").strip().lower()):
+        return f"{asked}, because RSCCL_NETWORK_TRANSPORT says so"
+    if objection := native.network_objection():
+        return f"NCCL, because {objection}"
+    return f"{names['tcp']}, because NCCL would use its sockets here"
 
 
 def _check_gpus(report: _Report, native: ModuleType) -> bool:

@@ -1,4 +1,4 @@
-"""NCCL between ranks in network namespaces of their own."""
+"""CUDA tensors between ranks in network namespaces of their own."""
 
 import os
 import signal
@@ -20,10 +20,10 @@ def _join(me):
     me.init(store=store, rank=me.rank, world_size=me.size)
 
 
-@pytest.fixture
-def three_hosts(launch):
+@pytest.fixture(params=["nccl", "tcp"])
+def three_hosts(launch, request):
     """Rank 0 holds the store."""
-    ranks = launch(3, "cuda", None, env=RAISE)
+    ranks = launch(3, "cuda", None, env={**RAISE, "RSCCL_NETWORK_TRANSPORT": request.param})
     wire(ranks)
     ranks.run(_join)
     ranks.run(warm_up)

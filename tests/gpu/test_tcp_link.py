@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import rsccl
 from faults.common import caught, expect
-from gpu.common import LONG_ENOUGH, started
+from gpu.common import LONG_ENOUGH, started, warm_up
 from rsccl._launcher import bytes_sent
 
 pytestmark = pytest.mark.gpu
@@ -146,6 +146,24 @@ def test_the_log_names_the_path_idle_pumps_sleep_and_nccl_is_still_there(launch)
     assert "CUDA tensors move between hosts over TCP, because" in ranks.output(0)
     ranks.run(_rest)
     assert ranks.run(_through_nccl) == [(2, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("last_ranks", "path"),
+    [
+        ({}, "TCP, because NCCL would use its sockets"),
+        ({"NCCL_NET_PLUGIN": "absent"}, "NCCL, because on rank 1, NCCL_NET_PLUGIN=absent is set"),
+    ],
+)
+def test_by_default_it_is_used_where_every_ranks_nccl_has_only_sockets(launch, last_ranks, path):
+    def environment(rank):
+        apart = {"RSCCL_HOST_ID": str(rank), "NCCL_HOSTID": str(rank), "RSCCL_LOG": "info"}
+        sockets = {"NCCL_IB_DISABLE": "1", "NCCL_MNNVL_ENABLE": "0", "NCCL_NET_PLUGIN": "none"}
+        return {**apart, **sockets, "RSCCL_NETWORK_TRANSPORT": "", **(last_ranks if rank else {})}
+
+    ranks = launch(2, "cuda", env=environment)
+    ranks.run(warm_up)
+    assert f"CUDA tensors move between hosts over {path}" in ranks.output(0)
 
 
 def _ring_of_single_calls(me):

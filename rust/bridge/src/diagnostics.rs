@@ -32,6 +32,12 @@ fn local_address(py: Python<'_>) -> PyResult<(String, String, String)> {
     Ok((local.ip.to_string(), local.interface, local.reason))
 }
 
+/// Why NCCL might have something faster than sockets between this host and others.
+#[pyfunction]
+fn network_objection() -> Option<String> {
+    rsccl_engine::network_objection()
+}
+
 #[pyfunction]
 fn nccl_version() -> PyResult<(i32, i32, i32)> {
     rsccl_engine::nccl_version().map_err(|error| PyOSError::new_err(error.message))
@@ -67,5 +73,6 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(trace_directory, module)?)?;
     module.add_function(wrap_pyfunction!(host_id, module)?)?;
     module.add_function(wrap_pyfunction!(local_address, module)?)?;
+    module.add_function(wrap_pyfunction!(network_objection, module)?)?;
     module.add_function(wrap_pyfunction!(nccl_version, module)?)
 }

@@ -55,8 +55,8 @@ impl NetworkTopology {
             }
             _ => {}
         };
-        if paths.network != NetworkTransport::Tcp {
-            log("NCCL", "the network transport is not set to tcp");
+        if paths.network == NetworkTransport::Nccl {
+            log("NCCL", "the network transport is set so");
             return Ok(None);
         }
         let findings = bootstrap.collect("network", Finding::of(bootstrap, ranks_on_host)?)?;
