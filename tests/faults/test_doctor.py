@@ -38,6 +38,15 @@ def test_bad_settings_are_named_with_their_remedies(tmp_path):
         assert phrase in finished.stdout
 
 
+def test_it_says_what_would_carry_cuda_tensors_between_hosts():
+    sockets = {"NCCL_NET": "Socket", "NCCL_MNNVL_ENABLE": "0", "RSCCL_SOCKET_IFNAME": "lo"}
+    for settings, path in [
+        (sockets, "rsccl's TCP link, because NCCL would use its sockets"),
+        ({**sockets, "NCCL_NET": "IB"}, "NCCL, because NCCL_NET=IB is set"),
+    ]:
+        assert path in _doctor("--no-self-test", **settings).stdout
+
+
 def test_an_extension_that_does_not_load_is_a_finding_and_no_crash():
     finished = _doctor(RSCCL_LOG="loud")
     assert finished.returncode == 1 and finished.stderr == ""

@@ -158,6 +158,7 @@ def test_the_log_names_the_path_idle_pumps_sleep_and_nccl_is_still_there(launch)
 def test_by_default_it_is_used_where_every_ranks_nccl_has_only_sockets(launch, last_ranks, path):
     def environment(rank):
         apart = {"RSCCL_HOST_ID": str(rank), "NCCL_HOSTID": str(rank), "RSCCL_LOG": "info"}
+        apart["NCCL_SOCKET_IFNAME"] = "lo"
         sockets = {"NCCL_IB_DISABLE": "1", "NCCL_MNNVL_ENABLE": "0", "NCCL_NET_PLUGIN": "none"}
         return {**apart, **sockets, "RSCCL_NETWORK_TRANSPORT": "", **(last_ranks if rank else {})}
 

@@ -65,8 +65,8 @@ pub use rsccl_core::{
     Store,
 };
 #[doc(hidden)]
-#[doc(hidden)]
 pub use rsccl_gpu::network_objection;
+#[doc(hidden)]
 pub use rsccl_gpu::{Gpu, Scaling};
 pub use rsccl_gpu::{
     MemoryUse, NcclConfig, Region, Stream, allocate, compile_kernels, free, nccl_version,

@@ -81,6 +81,31 @@ pub(crate) fn further_addresses(first: &LocalAddress) -> Result<Vec<IpAddr>> {
     Ok(named_besides(&names, first, &interfaces()?))
 }
 
+/// An interface that NCCL's sockets might use and rsccl's would not, unless those are told which.
+pub fn interface_only_for_nccl() -> Result<Option<String>> {
+    if setting(&["RSCCL_SOCKET_IFNAME"]).is_some() {
+        return Ok(None);
+    }
+    let filter = setting(&["NCCL_SOCKET_IFNAME"]).map(|(_, filter)| filter);
+    Ok(only_for_nccl(filter.as_deref(), &local_address()?, &interfaces()?))
+}
+
+fn only_for_nccl(
+    filter: Option<&str>,
+    ours: &LocalAddress,
+    all: &[(String, IpAddr)],
+) -> Option<String> {
+    let is_nccls = |(name, ip): &&(String, IpAddr)| match filter {
+        Some(filter) => admits(filter, name),
+        None => !ip.is_loopback() && !is_bridge(name),
+    };
+    let mut nccls = all.iter().filter(is_nccls).map(|(name, _)| name).peekable();
+    // Peers reach the master by whichever interface they know it by.
+    let is_on_master = ours.everywhere && ours.ip.is_loopback();
+    let ours = if is_on_master { *nccls.peek()? } else { &ours.interface };
+    nccls.find(|name| *name != ours).cloned()
+}
+
 fn named_besides(
     names: &str,
     first: &LocalAddress,
@@ -260,6 +285,25 @@ mod tests {
         let all = [("eth0", "192.0.2.2"), ("ib0", "203.0.113.2"), ("ib1", "2001:db8::3")];
         let all = all.map(|(name, ip)| (name.to_owned(), ip.parse().unwrap()));
         assert_eq!(named_besides(names, &first, &all), [all[1].1]);
+    }
+
+    #[test]
+    fn an_interface_that_only_nccl_would_use_is_found() {
+        let all = [
+            ("lo", "127.0.0.1"),
+            ("docker0", "198.51.100.1"),
+            ("eth0", "192.0.2.2"),
+            ("ib0", "203.0.113.2"),
+        ];
+        let all = all.map(|(name, ip)| (name.to_owned(), ip.parse().unwrap()));
+        for route in ["192.0.2.2", "127.0.0.1"] {
+            let ours = pick(None, Some(route), None).unwrap();
+            assert_eq!(only_for_nccl(None, &ours, &all).unwrap(), "ib0");
+            assert_eq!(only_for_nccl(None, &ours, &all[..3]), None);
+            assert_eq!(only_for_nccl(Some("eth"), &ours, &all), None);
+        }
+        let for_gloo = pick(Some("eth0"), None, None).unwrap();
+        assert_eq!(only_for_nccl(Some("ib"), &for_gloo, &all).unwrap(), "ib0");
     }
 
     #[test]

@@ -13,7 +13,9 @@ mod settings;
 mod socket;
 pub mod tcp;
 
-pub use address::{LocalAddress, hint_master, ignore_master, local_address};
+pub use address::{
+    LocalAddress, hint_master, ignore_master, interface_only_for_nccl, local_address,
+};
 pub use descriptors::DescriptorSocket;
 pub use handshake::{Claim, Handshake, Refusal, Secret, VERSION, WIRE_VERSION};
 pub use host::{boot_id, host_id, host_name, machine_id};

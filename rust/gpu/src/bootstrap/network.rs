@@ -132,7 +132,15 @@ pub fn network_objection() -> Option<String> {
     let is_filled =
         |folder: &str| Path::new(folder).read_dir().is_ok_and(|mut it| it.next().is_some());
     let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-    objection_given(variable, is_filled, crate::sys::has_network_plugin)
+    objection_given(variable, is_filled, crate::sys::has_network_plugin).or_else(|| {
+        match rsccl_net::interface_only_for_nccl() {
+            Ok(other) => Some(format!(
+                "NCCL may use {}, which RSCCL_SOCKET_IFNAME would have to name",
+                other?
+            )),
+            Err(error) => Some(error.message),
+        }
+    })
 }
 
 fn objection_given(

@@ -85,7 +85,13 @@ pub struct Job {
 
 impl Job {
     /// One with no transfers yet.
-    pub fn new(call: [u64; 3], dtype: DType, format: Format, always_codes: bool) -> Self {
+    pub fn new(
+        call: [u64; 3],
+        dtype: DType,
+        format: Format,
+        always_codes: bool,
+        lanes: usize,
+    ) -> Self {
         Self {
             control: 0,
             call,
@@ -94,7 +100,7 @@ impl Job {
             place: 0,
             divisor: 1.0,
             ticket: 0,
-            lanes: 0,
+            lanes: lanes as u32,
             counts: [0; 2],
             format,
             always_codes,

@@ -49,7 +49,13 @@ impl TcpLink {
             if call.kind.is_point_to_point() { [0; 3] } else { PackedSignature::of(call).0 };
         let is_plain = self.compression == Compression::Off || call.codec.is_lossy();
         let format = if is_plain { Format::Plain } else { Format::of(call.dtype) };
-        Job::new(stamp, call.dtype, format, self.compression == Compression::Lossless)
+        Job::new(
+            stamp,
+            call.dtype,
+            format,
+            self.compression == Compression::Lossless,
+            self.pipes.lanes.collectives,
+        )
     }
 
     /// The collectives among `steps`, which are all of one call.
@@ -204,7 +210,8 @@ impl TcpLink {
             false => Ok(()),
         };
         join(stream, beside)?;
-        self.pipes.exchange(stream, &self.job(call), &mut remote)?;
+        let job = Job { lanes: self.pipes.lanes.transfers as u32, ..self.job(call) };
+        self.pipes.exchange(stream, &job, &mut remote)?;
         if let Some(host) = self.host.as_ref().filter(|_| !local.is_empty()) {
             host.launch(beside, &local, call)?;
         }

@@ -2,6 +2,7 @@
 //! those over TCP. The ranks of one host meet over a link of their own.
 
 pub mod job;
+mod lanes;
 mod link;
 mod pipes;
 mod reports;

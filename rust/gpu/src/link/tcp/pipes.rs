@@ -1,12 +1,13 @@
 //! The rings to and from each peer, which are made on first use, and the kernels that fill them.
 
-use super::job::{self, Job, MOST_LANES, MOST_TRANSFERS, TILE_BYTES};
+use super::job::{self, Job, MOST_TRANSFERS, TILE_BYTES};
+use super::lanes::Lanes;
 use super::reports::{Fault, Reports};
 use crate::bootstrap::{Bootstrap, Holding, Member, MemoryKind, NetworkTopology};
 use crate::memory::Pinned;
 use crate::sys::Stream;
 use parking_lot::Mutex;
-use rsccl_core::schedule::Span;
+use rsccl_core::schedule::{Span, Topology};
 use rsccl_core::{Rank, Result, Roster, Symptom};
 use rsccl_net::tcp::{Direction, Pumps, Ring};
 use rsccl_net::{Endpoint, Listener};
@@ -16,9 +17,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-/// The connections that a rank makes to one rank of each other host, unless those are many.
-const CONNECTIONS: usize = 72;
-const MOST_THREADS: usize = 8;
 /// The ranks compare their calls over the control links too, which can say more of a mismatch.
 const MISMATCH_GRACE: Duration = Duration::from_secs(if cfg!(test) { 0 } else { 2 });
 
@@ -37,7 +35,8 @@ pub struct Pipes {
     member: Member,
     /// What the group calls each rank.
     group_ranks: Vec<Rank>,
-    lanes: usize,
+    hosts: Topology,
+    pub lanes: Lanes,
     reports: Arc<Reports>,
     bundles: Mutex<BTreeMap<(Rank, Direction), Bundle>>,
     /// The last capture whose graph was told to keep the pumps looking.
@@ -48,6 +47,7 @@ pub struct Pipes {
 /// The rings of all lanes, for one peer and direction.
 struct Bundle {
     memory: Pinned,
+    lanes: usize,
     /// How many of them the pumps have.
     attached: usize,
     is_released: bool,
@@ -68,28 +68,25 @@ impl Pipes {
             |index| endpoints.iter().map(|it| it.get(index).copied()).collect::<Option<_>>();
         let interfaces = (0..).zip(listeners).map_while(|(index, it)| Some((it, common(index)?)));
 
-        // A rank may have receives from many peers under way, each of which holds its blocks.
-        let blocks = network.blocks / if member.peer.is_some() { 3 } else { 1 };
-        let lanes = blocks.min(CONNECTIONS / (network.hosts.domains() - 1)).clamp(2, MOST_LANES);
+        let lanes = Lanes::new(&network.hosts, network.blocks, member.peer.is_some());
         let sharers =
             endpoints.iter().filter(|it| it[0].is_local()).count().max(network.ranks_on_host);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        // The program keeps a core, and the threads get equally many lanes.
-        let threads = (cores / sharers).saturating_sub(1).clamp(1, MOST_THREADS);
-        let threads = lanes.div_ceil(lanes.div_ceil(threads));
+        let sizes = (lanes.collectives, lanes.threads(cores / sharers));
 
         let secret = *bootstrap.secret;
         let digest = blake3::keyed_hash(&secret, bootstrap.key.as_bytes());
         let id = u128::from_le_bytes(*digest.as_bytes().first_chunk().expect("it has 32 bytes"));
         let roster = Roster { id, secret, rank, hosts: Vec::new(), peer_info: Vec::new() };
         let reports = Arc::new(Reports::new(device)?);
-        let pumps = Pumps::start(interfaces.collect(), &roster, (lanes, threads), reports.clone())?;
+        let pumps = Pumps::start(interfaces.collect(), &roster, sizes, reports.clone())?;
         let group_ranks = (0..size).map(|rank| bootstrap.group_rank(rank)).collect();
         let (bundles, capture, mismatch_seen) = Default::default();
         let pipes = Arc::new(Self {
             pumps,
             member,
             group_ranks,
+            hosts: network.hosts.clone(),
             lanes,
             reports,
             bundles,
@@ -105,11 +102,15 @@ impl Pipes {
         let key = (peer, direction);
         // The watchdog must not wait for the lock behind a call to the driver.
         if !self.bundles.lock().contains_key(&key) {
-            let memory = Pinned::unlisted(self.member.device, None, self.lanes * Ring::BYTES)?;
-            self.bundles.lock().insert(key, Bundle { memory, attached: 0, is_released: false });
+            let lanes = self.lanes.with(peer, &self.hosts);
+            let memory = Pinned::unlisted(self.member.device, None, lanes * Ring::BYTES)?;
+            self.bundles
+                .lock()
+                .insert(key, Bundle { memory, lanes, attached: 0, is_released: false });
         }
         let mut bundles = self.bundles.lock();
         let bundle = bundles.get_mut(&key).expect("it was added");
+        assert!(lanes <= bundle.lanes);
         for lane in bundle.attached..lanes {
             // SAFETY: the memory outlives the pumps, and `attached` counts what they have.
             unsafe { self.pumps.attach(peer, lane, direction, bundle.ring(lane)) }?;
@@ -149,10 +150,10 @@ impl Pipes {
         if entry == job::EXCHANGE {
             transfers.sort_by_key(|transfer| transfer.peer);
         }
-        let (mut job, mut blocks) =
-            (Job { control: self.reports.addr(), lanes: self.lanes as u32, ..*job }, 0);
+        let (mut job, mut blocks) = (Job { control: self.reports.addr(), ..*job }, 0);
         for &Transfer { direction, peer, span, tag } in &*transfers {
-            let (side, lanes) = (direction as usize, span.len.div_ceil(TILE_BYTES).min(self.lanes));
+            let (side, lanes) =
+                (direction as usize, span.len.div_ceil(TILE_BYTES).min(job.lanes as usize));
             let (rings, index) = (self.rings(peer, direction, lanes)?, job.counts[side] as usize);
             job.transfers[side][index] = job::Transfer { rings, data: span.addr, bytes: span.len };
             job.tags[side][index] = tag;
@@ -214,7 +215,7 @@ impl Bundle {
 
 impl Holding for Pipes {
     fn size(&self) -> (MemoryKind, usize) {
-        (MemoryKind::Pinned, self.bundles.lock().len() * self.lanes * Ring::BYTES)
+        (MemoryKind::Pinned, self.bundles.lock().values().map(|it| it.lanes * Ring::BYTES).sum())
     }
 
     /// Rings stay if they hold a send that no receive has taken yet.
@@ -223,7 +224,7 @@ impl Holding for Pipes {
         self.pumps.while_paused(|| {
             for bundle in bundles.values_mut() {
                 // SAFETY: the rings are mapped.
-                if (0..self.lanes).all(|lane| unsafe { bundle.ring(lane).is_empty() }) {
+                if (0..bundle.lanes).all(|lane| unsafe { bundle.ring(lane).is_empty() }) {
                     bundle.memory.release()?;
                     bundle.is_released = true;
                 }
