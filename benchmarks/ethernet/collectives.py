@@ -43,8 +43,9 @@ def prepare(args: argparse.Namespace) -> None:
     samples["autocast gradients"] = samples["gradients"].float()
     noise = torch.randint(-(1 << 15), 1 << 15, [1 << 20], dtype=torch.int16, device="cuda")
     samples["random bits"] = noise.view(torch.bfloat16)
+    # All teams do this at once, and their kernels for large tensors would not fit on one GPU.
     for operation in args.operations:
-        measure(operation, CONTENTS[operation], max(args.kib) * KIB, 1)
+        measure(operation, CONTENTS[operation], KIB, 1)
 
 
 def call_of(operation: str, content: str, size: int) -> Callable[[], object]:
@@ -98,7 +99,7 @@ def compare(
     turns: int,
     is_replayed: bool = False,
 ) -> None:
-    calls = max(2, min(100, (32 << 20) // size))
+    calls = max(3, min(200, (128 << 20) // size))
     rounds = [
         [it.run(measure, operation, content, size, calls, is_replayed) for it in everyone]
         for _ in range(turns)

@@ -36,7 +36,7 @@ fn ends(secrets: [u8; 2]) -> [(Pumps, Vec<&'static [AtomicU64]>); 2] {
         let roster =
             Roster { id: 1, secret: [secrets[rank]; 32], rank, hosts: vec![], peer_info: vec![] };
         let interfaces = listeners[rank].by_ref().zip(endpoints.clone()).collect();
-        let pumps = Pumps::start(interfaces, &roster, (LANES, 2 - rank), Arc::new(Busy)).unwrap();
+        let pumps = Pumps::start(interfaces, &roster, 2 - rank, Arc::new(Busy)).unwrap();
         let attach = |lane| {
             let words = &*Vec::leak((0..Ring::BYTES / 8).map(|_| AtomicU64::new(0)).collect());
             let ring = Ring { addr: words.as_ptr() as usize };

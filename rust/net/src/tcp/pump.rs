@@ -17,7 +17,9 @@ use std::time::{Duration, Instant};
 
 /// How long a pump stays awake after it has moved something. The first has all small messages.
 const FIRST_SPIN: Duration = Duration::from_micros(500);
-const SPIN: Duration = Duration::from_micros(100);
+const SPIN: Duration = Duration::from_micros(300);
+/// So many lanes in a row share a thread, so that a short message wakes few.
+const NEIGHBOURS: usize = 2;
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 
 /// Whether the device will use a lane's rings.
@@ -41,7 +43,6 @@ pub struct Pumps {
     networks: Vec<Network>,
     pumps: Arc<[Pump]>,
     threads: Mutex<Vec<Option<JoinHandle<()>>>>,
-    lanes: usize,
     client: Arc<dyn Client>,
 }
 
@@ -61,13 +62,12 @@ impl Pumps {
     pub fn start(
         interfaces: Vec<(Listener, Vec<Endpoint>)>,
         roster: &Roster,
-        (lanes, threads): (usize, usize),
+        threads: usize,
         client: Arc<dyn Client>,
     ) -> Result<Self> {
-        let pumps =
-            (0..threads.clamp(1, lanes)).map(|_| Pump::new()).collect::<Result<Arc<[_]>>>()?;
+        let pumps = (0..threads).map(|_| Pump::new()).collect::<Result<Arc<[_]>>>()?;
         let threads = Mutex::new(pumps.iter().map(|_| None).collect());
-        let mut all = Self { networks: Vec::new(), pumps, threads, lanes, client };
+        let mut all = Self { networks: Vec::new(), pumps, threads, client };
         for (listener, peers) in interfaces {
             let pumps = all.pumps.clone();
             let wake = move |_| pumps.iter().for_each(Pump::wake);
@@ -99,7 +99,7 @@ impl Pumps {
 
     /// Says that the demand for the first `lanes` has risen.
     pub fn wake(&self, lanes: usize) {
-        self.pumps[..=self.pump_of(lanes - 1)].iter().for_each(Pump::wake);
+        self.pumps.iter().take(lanes.div_ceil(NEIGHBOURS)).for_each(Pump::wake);
     }
 
     /// Runs `act` while no ring is touched.
@@ -123,9 +123,8 @@ impl Pumps {
         }
     }
 
-    /// Neighbouring lanes share a thread, so that a short message wakes few.
     fn pump_of(&self, lane: usize) -> usize {
-        lane * self.pumps.len() / self.lanes
+        lane / NEIGHBOURS % self.pumps.len()
     }
 }
 

@@ -72,14 +72,14 @@ impl Pipes {
         let sharers =
             endpoints.iter().filter(|it| it[0].is_local()).count().max(network.ranks_on_host);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let sizes = (lanes.collectives, lanes.threads(cores / sharers));
+        let threads = lanes.threads(cores / sharers);
 
         let secret = *bootstrap.secret;
         let digest = blake3::keyed_hash(&secret, bootstrap.key.as_bytes());
         let id = u128::from_le_bytes(*digest.as_bytes().first_chunk().expect("it has 32 bytes"));
         let roster = Roster { id, secret, rank, hosts: Vec::new(), peer_info: Vec::new() };
         let reports = Arc::new(Reports::new(device)?);
-        let pumps = Pumps::start(interfaces.collect(), &roster, sizes, reports.clone())?;
+        let pumps = Pumps::start(interfaces.collect(), &roster, threads, reports.clone())?;
         let group_ranks = (0..size).map(|rank| bootstrap.group_rank(rank)).collect();
         let (bundles, capture, mismatch_seen) = Default::default();
         let pipes = Arc::new(Self {
