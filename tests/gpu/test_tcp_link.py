@@ -13,8 +13,6 @@ from faults.common import caught, expect
 from gpu.common import LONG_ENOUGH, started, warm_up
 from rsccl._launcher import bytes_sent
 
-pytestmark = pytest.mark.gpu
-
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 # More than the rings and the workspace hold, and no multiple of anything.
 LONG = 20_000_003
@@ -52,6 +50,7 @@ def _sums_are_exact(me, hosts):
 
 
 @pytest.mark.parametrize("hosts", [(0, 1), (0, 1, 2), (0, 1, 0)])
+@pytest.mark.gpu_alone
 def test_sums_are_rounded_once_whatever_the_buckets_and_the_compression(ranks, hosts):
     ranks(len(hosts), "cuda", hosts=hosts).run(_sums_are_exact, hosts)
 
@@ -70,6 +69,7 @@ def _patterns_survive(me):
         assert bytes_sent() - before < 0.99 * sent.nbytes
 
 
+@pytest.mark.gpu_alone
 def test_every_bit_pattern_survives_compression(ranks):
     ranks(2, "cuda", hosts=(0, 1)).run(_patterns_survive)
 
@@ -98,6 +98,7 @@ def _share_on_the_wire(me, content, compression):
         ("normal", "off", 0.95, 1.01),
     ],
 )
+@pytest.mark.gpu_alone
 def test_the_kernel_counts_fewer_bytes(ranks, content, compression, least, most):
     for share in ranks(2, "cuda", hosts=(0, 1)).run(_share_on_the_wire, content, compression):
         assert least < share < most
@@ -116,6 +117,7 @@ def _quantize(me):
 
 
 @pytest.mark.parametrize("hosts", [(0, 1, 2), (0, 1, 0), (0, 0, 1, 2)])
+@pytest.mark.gpu_alone
 def test_a_codec_gives_all_ranks_the_same_close_sums(ranks, hosts):
     assert len(set(ranks(len(hosts), "cuda", hosts=hosts).run(_quantize))) == 1
 
@@ -141,6 +143,7 @@ def _through_nccl(me):
     return tensor.item(), dist.group.WORLD._get_backend(me.device)._comm_ptr() != 0
 
 
+@pytest.mark.gpu
 def test_the_log_names_the_path_idle_pumps_sleep_and_nccl_is_still_there(launch):
     ranks = started(launch, env={"RSCCL_LOG": "info"}, path="tcp")
     assert "CUDA tensors move between hosts over TCP, because" in ranks.output(0)
@@ -155,6 +158,7 @@ def test_the_log_names_the_path_idle_pumps_sleep_and_nccl_is_still_there(launch)
         ({"NCCL_NET_PLUGIN": "absent"}, "NCCL, because on rank 1, NCCL_NET_PLUGIN=absent is set"),
     ],
 )
+@pytest.mark.gpu
 def test_by_default_it_is_used_where_every_ranks_nccl_has_only_sockets(launch, last_ranks, path):
     def environment(rank):
         apart = {"RSCCL_HOST_ID": str(rank), "NCCL_HOSTID": str(rank), "RSCCL_LOG": "info"}
@@ -177,6 +181,7 @@ def _ring_of_single_calls(me):
     return received.unique().tolist()
 
 
+@pytest.mark.gpu_alone
 def test_receives_may_come_before_sends_around_a_ring(ranks):
     assert ranks(3, "cuda", hosts=(0, 1, 2)).run(_ring_of_single_calls) == [[3], [1], [2]]
 
@@ -190,6 +195,7 @@ def _is_untouched(me):
     return me.state["tensor"].eq(1).all().item()
 
 
+@pytest.mark.gpu
 def test_a_call_that_differs_writes_nothing(launch):
     ranks = started(launch, env={"TORCH_NCCL_BLOCKING_WAIT": "1"}, path="tcp")
     expect(ranks.run(caught, _differ, timeout=LONG_ENOUGH), "ranks disagree", "bfloat16")
