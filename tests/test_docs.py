@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import rsccl
 from harness.commands import ROOT
-from rsccl import _cli
+from rsccl import _cli, _launcher
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -32,7 +32,7 @@ def test_no_python_block_lacks_a_test_here():
     found = {page.name: len(blocks(page)) for page in PAGES if blocks(page)}
     one_each = ["README.md", "migrating.md", "quantization.md", "settings.md", "testing.md"]
     one_each.append("within-a-host.md")
-    assert found == {"api.md": 4, "gpu.md": 2, **dict.fromkeys(one_each, 1)}
+    assert found == {"api.md": 4, "gpu.md": 2, "healing.md": 3, **dict.fromkeys(one_each, 1)}
 
 
 def _initialize(me, page):
@@ -144,6 +144,22 @@ def _use_two_gpus(me):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_local_group(ranks):
     assert ranks(1, "cuda", None).run(_use_two_gpus) == [([2] * 4, [2] * 4)]
+
+
+def _heal(me, port):
+    page, store = "docs/healing.md", dist.TCPStore("127.0.0.1", port)
+    given = {"layers": torch.nn.Linear(2, 1), "batch": lambda step, rank: torch.ones(2) * rank}
+    ddp = torch.nn.parallel.DistributedDataParallel
+    trained = run(page, 0, store=store, DistributedDataParallel=ddp, **given)["layers"].bias.item()
+    rank = run(page, 1, store=store, name=me.rank, members=[1, 0], uuid=99)["comm"].rank
+    run(page, 2, store=store, rank=me.rank, size=2, weights=(weights := me.tensor([me.rank + 1])))
+    return rank, weights.item(), trained
+
+
+def test_healing(ranks):
+    store = _launcher.serve_store()
+    first, second = ranks(2, backend=None).run(_heal, store.port)
+    assert (first, second) == ((1, 1, first[2]), (0, 1, first[2]))
 
 
 def _sum_as_the_page_does(me):
