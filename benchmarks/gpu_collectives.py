@@ -11,6 +11,7 @@ import argparse
 import os
 import statistics
 import sys
+import time
 from functools import partial
 
 import torch
@@ -153,6 +154,8 @@ def run_rank(rank, args):
     beside_nccl(ours, theirs)
     beside_a_product(ours, theirs)
     fused_norm(rsccl.Communicator.of(ours))
+    # A link lives until the driver has let go of its graphs, and would crowd the next one.
+    time.sleep(0.2)
     dist.destroy_process_group(ours)
     options = rsccl.Options(local_transport="host")
     beside_copies(dist.new_group(backend="rsccl", pg_options=options))

@@ -15,6 +15,7 @@ SHAPES = [
     (1, 8192),
     (2, 3, 1001),
     (64, 8192),
+    (201, 1024),
     (300, 4096),
     (2, 16384),
     (2, 40_001),
@@ -65,6 +66,23 @@ def test_any_shape_on_any_link(ranks, mps_client, size, link):
     if not mps_client and _launcher.gpu_count() < size:
         pytest.skip("kernels that wait for each other need --mps, or a GPU for each rank")
     assert ranks(size, "cuda").run(_every_shape, link, SHAPES) == [[]] * size
+
+
+def _at_other_places_in_peer_memory(me):
+    comm, shape = rsccl.Communicator.of(), (3, 40_000)
+    group = comm.subgroup([0, 1], options=rsccl.Options(local_transport="peer"))
+    inputs, before, weight = operands(me, shape, torch.float32)
+    x, residual = group.empty(2, *shape)[me.rank].copy_(inputs[me.rank]), before.clone()
+    group.all_reduce_rms_norm(x, residual, weight, EPS)
+    outcome = is_right(x, residual, inputs, before, weight)
+    del x
+    group.close()
+    return outcome
+
+
+@pytest.mark.gpu_alone
+def test_ranks_may_give_different_places_of_peer_memory(ranks):
+    assert ranks(2, "cuda").run(_at_other_places_in_peer_memory) == [True] * 2
 
 
 def _compiled(me, backend):

@@ -20,7 +20,7 @@ from rsccl import _launcher, _paths
 from rsccl._communicator import Communicator
 from rsccl._extension import native
 from rsccl._tune import rules
-from rsccl._tune.trials import CALLS, PEER_MEMORY, Contender, Trial
+from rsccl._tune.trials import CALLS, Contender, Trial
 
 SMALLEST = 1 << 10
 
@@ -99,10 +99,13 @@ def _measure(default: Contender, links: list[str], sizes: list[int]) -> rules.Re
         _say(f"trying {contender.algorithm} over {contender.link}")
         with contextlib.closing(Trial(contender, sizes)) as trial:
             for case in contender.cases("peer" in links):
-                if contender != default and case != PEER_MEMORY:
+                if contender != default:
                     trial.stress(case)
                 others = results.setdefault(case, {})
                 others[contender] = trial.time(case, others.get(default))
+    if "peer" in links:
+        with contextlib.closing(Trial(Contender("peer", "auto"), sizes)) as trial:
+            trial.stress_fused_norm()
     return results
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,7 @@ CALLS: dict[str, Callable[..., Prepared]] = {
 STRESS_CALLS = 32
 STRESS_BYTES = 8 << 20
 LONGEST_DELAY_CYCLES = 200_000
+NORM_WIDTH = 4096
 TURNS = 3
 TURN_SECONDS = 0.003
 # Slower than the default by this much, an algorithm is not tried on larger tensors.
@@ -51,6 +53,25 @@ class Contender:
                     yield PEER_MEMORY
 
 
+def _stress_counts() -> list[int]:
+    shared = random.Random(0)
+    return [int((STRESS_BYTES // 4) ** shared.random()) for _ in range(STRESS_CALLS)]
+
+
+def _stress_starts() -> list[int]:
+    """Where each call's tensor lies in peer memory, and then where the last one ends."""
+    rooms = (count + dist.get_world_size() for count in _stress_counts())
+    return list(itertools.accumulate(rooms, initial=0))
+
+
+def _run_with_delays(runs: Sequence[Callable[[], object]]) -> None:
+    own = random.Random(dist.get_rank())
+    dist.barrier()
+    for run in runs:
+        torch.cuda._sleep(own.choice([0, own.randrange(LONGEST_DELAY_CYCLES)]))
+        run()
+
+
 class Trial:
     """All ranks make it, and call it, together."""
 
@@ -68,14 +89,14 @@ class Trial:
 
     @functools.cached_property
     def _room(self) -> torch.Tensor:
-        return Communicator.of(self._group).empty(self._sizes[-1] // 4)
+        return Communicator.of(self._group).empty(max(self._sizes[-1] // 4, _stress_starts()[-1]))
 
-    def _prepare(self, case: str, count: int, seed: int = 0) -> Prepared:
+    def _prepare(self, case: str, count: int, seed: int = 0, start: int = 0) -> Prepared:
         rank, size = dist.get_rank(), dist.get_world_size()
         data = Data(rank, size, max(1, count // size) * size, torch.float32, self._device, seed)
         if case != PEER_MEMORY:
             return CALLS[case](data, group=self._group, async_op=False)
-        tensor = self._room[: data.count].copy_(data.of(rank))
+        tensor = self._room[start:][: data.count].copy_(data.of(rank))
         run = functools.partial(dist.all_reduce, tensor, group=self._group)
         return Prepared(run, tensor, data.total())
 
@@ -86,14 +107,24 @@ class Trial:
 
     def stress(self, case: str) -> None:
         """Calls of many lengths back to back, each with other values, while ranks lag at random."""
-        shared, own = random.Random(0), random.Random(dist.get_rank())
-        counts = [int((STRESS_BYTES // 4) ** shared.random()) for _ in range(STRESS_CALLS)]
-        calls = [self._prepare(case, count, seed) for seed, count in enumerate(counts)]
-        dist.barrier()
-        for call in calls:
-            torch.cuda._sleep(own.choice([0, own.randrange(LONGEST_DELAY_CYCLES)]))
-            call.run()
+        plan = enumerate(zip(_stress_counts(), _stress_starts(), strict=False))
+        calls = [self._prepare(case, count, seed, start) for seed, (count, start) in plan]
+        _run_with_delays([call.run for call in calls])
         self._require_right(case, calls)
+
+    def stress_fused_norm(self) -> None:
+        """The same for the kernel that a table for peer memory turns on. Its sums are exact."""
+        comm, runs, outcomes = Communicator.of(self._group), [], []
+        weight = torch.ones(NORM_WIDTH, dtype=torch.bfloat16, device=self._device)
+        for seed in range(STRESS_CALLS):
+            values = torch.Generator(self._device).manual_seed(seed)
+            shape = (comm.size, 1 + seed**2 // 32, NORM_WIDTH)
+            inputs = torch.randint(-8, 8, shape, generator=values, device=self._device).to(weight)
+            x, residual = inputs[comm.rank].clone(), torch.zeros_like(inputs[0])
+            runs.append(functools.partial(comm.all_reduce_rms_norm, x, residual, weight, 1e-6))
+            outcomes.append(Prepared(runs[-1], residual, inputs.sum(0)))
+        _run_with_delays(runs)
+        self._require_right("all_reduce_rms_norm", outcomes)
 
     def time(self, case: str, default: Times | None) -> Times:
         times = {}

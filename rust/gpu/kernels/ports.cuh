@@ -26,6 +26,7 @@ struct Transfer {
   ReduceOp reduce;
   bool reduces : 1;
   bool is_packed : 1;
+  bool is_collective : 1;
 };
 
 // What peers write for one lane of a rank.
@@ -81,6 +82,12 @@ __device__ u32 far_port(const Queues& queues) {
   return (port_index() ^ kTake) - port_peer() + queues.rank;
 }
 
+// A rank takes nothing from itself, so that port's counts are those of the collectives.
+__device__ u32 counting_port(const Queues& queues) { return kTake + queues.rank; }
+
+// A port's count misses the collectives that pass it by, as those with another root may.
+constexpr u32 kCollectiveStep = 0x85ebca6b;
+
 // Two calls that are alike get different stamps.
 __device__ u32 numbered(u32 stamp, u32 number) { return stamp + number * 0x9e3779b1; }
 
@@ -109,6 +116,7 @@ struct Port {
   u32 turn;
   u32 freed;
   u32 number;
+  u32 era;    // what the collectives of earlier launches add to a collective's stamp
   u32 index;  // of its transfer, or kNone
   u32 left;   // the transfers that it has yet to pass, this one too
 
@@ -138,7 +146,7 @@ struct Port {
   }
 
   __device__ u64 flag(const Transfer& transfer) const {
-    return flag_of(turn + 1, numbered(transfer.stamp, number));
+    return flag_of(turn + 1, numbered(transfer.stamp + (transfer.is_collective ? era : 0), number));
   }
 
   __device__ u8* find_slot(const Queues& queues, bool is_packed) const {

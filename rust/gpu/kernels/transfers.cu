@@ -182,8 +182,10 @@ __device__ void run(const Launch<kCapacity>& launch) {
     control.port.turn = load_plain(&counters.turns[port_index()]);
     control.port.freed = load_plain(&counters.freed[port_index()]);
     control.port.number = number;
+    control.port.era = shuffle(number, counting_port(program.queues)) * kCollectiveStep;
     if (all_agree(load_plain(&state.is_dead) == 0)) {
-      control.port.left = block.launch.program.counts[port_index()];
+      const bool only_counts = port_index() == counting_port(program.queues);
+      control.port.left = only_counts ? 0 : block.launch.program.counts[port_index()];
       control.port.seek(control.transfers, block.launch.program.first[port_index()]);
       control.run(block.rounds);
     }

@@ -31,6 +31,8 @@ const GROUP_BYTES: usize = 32 * 16;
 /// What a block holds in its registers, and the same where it comes as packets.
 const WIDEST_ROW_BYTES: usize = 4 * ROW_BYTES;
 const PACKED_TILE_BYTES: usize = 2 * ROW_BYTES;
+/// Packets are twice as large, which between GPUs costs more than it saves beyond this.
+const MOST_PACKED_BYTES: usize = 128 << 10;
 /// Beyond this, over all ranks, the pipeline of a plain all-reduce gains more than fusing does.
 const LARGEST_BYTES: usize = 4 << 20;
 
@@ -95,16 +97,21 @@ impl Algorithm for SumRmsNorm {
 
     fn launch(&self, launcher: &Launcher, op: &Op, _: Option<usize>) -> Result<()> {
         let norm = op.epilogue.expect("it objects to other calls");
-        let (ranks, lanes) = (launcher.member.size, launcher.peer().link.lanes);
+        let (ranks, link) = (launcher.member.size, launcher.peer().link);
         let Some(rows) = op.input.count().checked_div(norm.width).filter(|rows| *rows > 0) else {
             return Ok(());
         };
         let row_bytes = (norm.width * op.dtype.size()).next_multiple_of(GROUP_BYTES);
-        let for_each_lane = rows.div_ceil(lanes);
-        let is_packed = for_each_lane * row_bytes <= PACKED_TILE_BYTES;
+        let for_each_lane = rows.div_ceil(link.lanes);
+        let is_packed = for_each_lane * row_bytes <= PACKED_TILE_BYTES
+            && (link.shares_gpu || rows * row_bytes <= MOST_PACKED_BYTES);
         // Each rank's share of a tile is whole vectors.
         let deepest = STAGING_ROWS * ROW_BYTES / (16 * ranks) * (16 * ranks) / row_bytes;
-        let depth = for_each_lane.div_ceil(for_each_lane.div_ceil(deepest));
+        let depth = match is_packed {
+            // A tile of packets travels whole, however few rows it has.
+            true => (PACKED_TILE_BYTES / row_bytes).min(rows),
+            false => for_each_lane.div_ceil(for_each_lane.div_ceil(deepest)),
+        };
         let [input, output] = [&op.input, &op.output].map(|side| side.whole().addr);
         let unaligned =
             input | output | norm.residual | norm.weight | (norm.width * op.dtype.size());

@@ -35,6 +35,8 @@ pub struct PeerLink {
     pub lanes: usize,
     /// Whether a large kernel must let one block wait for the peers first.
     pub is_crowded: bool,
+    /// The ranks share a GPU, so no link lies between their memories.
+    pub shares_gpu: bool,
     /// Where copies run beside those of the call's stream.
     pub side: (Pooled<Stream>, Pooled<Event>),
     /// What the group calls each rank.
@@ -75,6 +77,7 @@ impl PeerLink {
             arena,
             lanes,
             is_crowded,
+            shares_gpu: local.shares_multiprocessors,
             side,
             names,
             words,

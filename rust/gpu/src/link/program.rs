@@ -3,6 +3,7 @@
 use crate::device::is_float;
 use rsccl_core::{Buffer, DType, MOST_PEERS, Op, Rank, ReduceOp, Signature, stamp_with};
 use smallvec::SmallVec;
+use std::collections::BTreeMap;
 
 /// The first port of each kind. There is one for every rank.
 pub const PUT: usize = 0;
@@ -20,8 +21,12 @@ const PIECE_BYTES: usize = 4 << 10;
 
 const REDUCES: u8 = 1;
 const IS_PACKED: u8 = 2;
+const IS_COLLECTIVE: u8 = 4;
 /// Only the host reads this one.
-const IS_GATED: u8 = 4;
+const IS_GATED: u8 = 8;
+
+/// What each collective adds to the stamps of those after it, as in `kernels/ports.cuh`.
+const COLLECTIVE_STEP: u32 = 0x85eb_ca6b;
 
 /// As `Transfer` in `kernels/ports.cuh`.
 #[derive(Clone, Copy)]
@@ -47,6 +52,12 @@ impl Transfer {
 
     pub fn reduces(&self) -> bool {
         self.flags & REDUCES != 0
+    }
+
+    /// Makes it part of a collective that comes after `collectives` others in its launch.
+    pub fn follow(&mut self, collectives: u8) {
+        self.flags |= IS_COLLECTIVE;
+        self.stamp = self.stamp.wrapping_add(COLLECTIVE_STEP.wrapping_mul(collectives.into()));
     }
 
     pub fn chunks(&self) -> usize {
@@ -92,7 +103,8 @@ pub enum To {
     AllFirst,
 }
 
-/// One operation's transfers.
+/// Transfers that must be in one launch: those of an operation, or of a turn.
+#[derive(Clone, Copy)]
 pub struct Part {
     /// Its transfers end here.
     pub end: usize,
@@ -107,6 +119,33 @@ pub struct Program {
     pub parts: SmallVec<[Part; 2]>,
     /// This rank's sends to itself, and receives from itself, that have yet to meet.
     pub unmet: Vec<Op>,
+}
+
+impl Program {
+    /// Puts each port's first send or receive ahead of any port's second, and so on. Otherwise one
+    /// launch could hold only sends, and wait for receives that are in the peer's next.
+    pub fn take_turns(&mut self) {
+        let parts = std::mem::take(&mut self.parts);
+        for run in parts.chunk_by(|a, b| a.is_point_to_point && b.is_point_to_point) {
+            let (start, last) = (self.parts.last().map_or(0, |part| part.end), run[run.len() - 1]);
+            if !last.is_point_to_point {
+                self.parts.push(last);
+                continue;
+            }
+            let (mut counts, mut turns) = ([0; PORTS], BTreeMap::<usize, Vec<_>>::new());
+            for transfer in &self.transfers[start..last.end] {
+                let count = &mut counts[transfer.ports.trailing_zeros() as usize];
+                *count += 1;
+                turns.entry(*count).or_default().push(*transfer);
+            }
+            let mut end = start;
+            for turn in turns.into_values() {
+                self.transfers[end..][..turn.len()].copy_from_slice(&turn);
+                end += turn.len();
+                self.parts.push(Part { end, ..last });
+            }
+        }
+    }
 }
 
 /// Whether the kernel has the operation's reduction.

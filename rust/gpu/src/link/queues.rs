@@ -77,12 +77,13 @@ struct Meeting {
 }
 
 /// A launch that is being filled.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Run<'a> {
     transfers: &'a [Transfer],
     dtype: Option<DType>,
     /// How many belong to its first operation, if that is a collective.
     collective: Option<usize>,
+    collectives: u8,
 }
 
 pub struct Queues {
@@ -114,9 +115,13 @@ impl Queues {
         let queues = Region::share_in(bootstrap, memory, slots_at + staging_bytes)?.map(|region| {
             Self { member, geometry, region, state, packets_at, slots_at, staging_bytes }
         });
-        // Loading waits for the device, which must not be waiting for a peer by then.
-        for entry in [c"transfer", c"transfer_batch", c"await_transfers", c"meet"] {
-            queues.iter().try_for_each(|it| it.load(it.kernel(entry, None, WARP)))?;
+        // Loading waits for the device, which must not be waiting for a peer by then. A pair's link
+        // may be made at any time, so its kernels are loaded now too.
+        for ranks in [member.size, 2].into_iter().filter(|_| queues.is_ok()) {
+            let module = Module { source: &SOURCE, dtype: DType::F32, ranks };
+            for entry in [c"transfer", c"transfer_batch", c"await_transfers", c"meet"] {
+                member.device.kernels.load(Kernel { module, entry, grid: WARP })?;
+            }
         }
         Ok(queues)
     }
@@ -151,26 +156,26 @@ impl Queues {
             )));
         }
         if program.transfers.len() > MOST_TRANSFERS {
-            take_turns(program);
+            program.take_turns();
         }
-        let (mut start, mut end, mut dtype, mut collective) = (0, 0, None, None);
-        for part in &program.parts {
-            let changes_type = dtype.zip(part.reduced).is_some_and(|(old, new)| old != new);
+        let Program { transfers, parts, .. } = program;
+        let (mut start, mut end, mut run) = (0, 0, Run::default());
+        for part in &*parts {
+            let changes_type = run.dtype.zip(part.reduced).is_some_and(|(old, new)| old != new);
             if changes_type || part.end - start > MOST_TRANSFERS {
-                let transfers = &program.transfers[start..end];
-                self.launch(stream, watch, Run { transfers, dtype, collective })?;
-                (start, dtype) = (end, None);
+                self.launch(stream, watch, Run { transfers: &transfers[start..end], ..run })?;
+                (start, run) = (end, Run::default());
             }
             if start == end {
-                collective = (!part.is_point_to_point).then_some(part.end - start);
+                run.collective = (!part.is_point_to_point).then_some(part.end - start);
             }
-            (end, dtype) = (part.end, dtype.or(part.reduced));
+            if !part.is_point_to_point {
+                transfers[end..part.end].iter_mut().for_each(|it| it.follow(run.collectives));
+                run.collectives += 1;
+            }
+            (end, run.dtype) = (part.end, run.dtype.or(part.reduced));
         }
-        self.launch(
-            stream,
-            watch,
-            Run { transfers: &program.transfers[start..], dtype, collective },
-        )
+        self.launch(stream, watch, Run { transfers: &transfers[start..], ..run })
     }
 
     fn launch(&self, stream: Stream, watch: Watch, run: Run) -> Result<()> {
@@ -201,9 +206,10 @@ impl Queues {
                 launch.header.counts[port] += 1;
             }
         }
+        launch.header.counts[TAKE + self.member.rank] = run.collectives;
         let (kernels, kernel) = (&self.member.device.kernels, self.kernel(entry, run.dtype, grid));
         if run.transfers.iter().any(Transfer::is_gated) {
-            self.load(kernel)?;
+            kernels.load(kernel)?;
             self.choose_awaited(run, &mut launch.header);
             kernels.run(stream, self.kernel(c"await_transfers", None, WARP), &launch.header)?;
         }
@@ -214,7 +220,7 @@ impl Queues {
     /// only gated transfers, and a send that fits the slots needs no receiver yet.
     fn choose_awaited(&self, run: Run, header: &mut Header) {
         let mut can_start = false;
-        for port in (0..PORTS).filter(|port| header.counts[*port] > 0) {
+        for port in ports(run.transfers.iter().fold(0, |all, it| all | it.ports)) {
             let index = usize::from(header.first[port]);
             let transfer = &run.transfers[index];
             let fits = port < TAKE && transfer.chunks() <= self.geometry.lanes * SLOTS;
@@ -247,10 +253,6 @@ impl Queues {
         let (dtype, ranks) = (reduced.unwrap_or(DType::F32), self.member.size);
         Kernel { module: Module { source: &SOURCE, dtype, ranks }, entry, grid }
     }
-
-    fn load(&self, kernel: Kernel) -> Result<()> {
-        self.member.device.kernels.load(kernel).map(drop)
-    }
 }
 
 fn ports(mut mask: u32) -> impl Iterator<Item = usize> {
@@ -259,27 +261,4 @@ fn ports(mut mask: u32) -> impl Iterator<Item = usize> {
         mask &= mask - 1;
         Some(port)
     })
-}
-
-/// Puts each port's first send or receive ahead of any port's second, and so on. Otherwise one
-/// launch could hold only sends, and wait for receives that are in the peer's next.
-fn take_turns(Program { transfers, parts, .. }: &mut Program) {
-    let mut start = 0;
-    for run in parts.chunk_by(|a, b| a.is_point_to_point && b.is_point_to_point) {
-        let end = run[run.len() - 1].end;
-        if run[0].is_point_to_point {
-            let mut counts = [0; PORTS];
-            let mut turns: Vec<_> = transfers[start..end]
-                .iter()
-                .map(|transfer| {
-                    let count = &mut counts[transfer.ports.trailing_zeros() as usize];
-                    *count += 1;
-                    (*count, *transfer)
-                })
-                .collect();
-            turns.sort_by_key(|(turn, _)| *turn);
-            transfers[start..end].iter_mut().zip(turns).for_each(|(old, (_, new))| *old = new);
-        }
-        start = end;
-    }
 }

@@ -56,7 +56,8 @@ impl Regions {
     pub fn placement(&self, op: &Op) -> u64 {
         let place =
             |buffer| self.find(buffer, op.dtype).map(|(number, _, offset)| (number, offset));
-        let any = self.made.load(Relaxed) > 0;
+        // A signature that has a norm's width has no room for this, so the ranks could differ in it.
+        let any = self.made.load(Relaxed) > 0 && op.epilogue.is_none();
         let Some(input) = any.then(|| place(op.input.whole())).flatten() else { return 0 };
         let mut hasher = DefaultHasher::new();
         (input, place(op.output.whole())).hash(&mut hasher);

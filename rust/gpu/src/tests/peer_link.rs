@@ -197,6 +197,50 @@ fn a_call_or_a_batch_is_one_launch_and_a_very_long_one_still_meets_its_peer() {
 }
 
 #[test]
+fn no_launch_of_a_long_batch_ends_between_a_send_and_the_receive_of_its_turn() {
+    // Earlier groups leave this one a single lane, whose slots the last sends overfill.
+    let first = job(LocalTransport::Auto, 2, 0);
+    let jobs = [first.subgroup(&[0, 1]), first.subgroup(&[0, 1]), first];
+    jobs.iter().for_each(|job| drop(job.each(|me| me.transport.prepare(0, TIMEOUT, &|| false))));
+    let rooms = jobs[2].each(|me| {
+        let (mut batch, mut rooms) = (Vec::new(), Vec::new());
+        for turn in 0..49 {
+            let peer = if turn == 0 { me.rank } else { 1 - me.rank };
+            let count = if turn == 48 { 150_000 } else { 1 };
+            rooms.push(me.buffer(count));
+            batch.push(transfer(Kind::Send, me.tensor(&vec![turn as f32; count]), peer));
+            batch.push(transfer(Kind::Recv, rooms[turn], peer));
+        }
+        me.try_submit(&batch, Mode::Inline, TIMEOUT).unwrap();
+        rooms
+    });
+    assert_eq!(jobs[2].finish(), Ok(()));
+    for (turn, room) in rooms[1].iter().enumerate() {
+        assert!(jobs[2].ranks[1].values(*room).iter().all(|it| *it == turn as f32));
+    }
+}
+
+#[test]
+fn a_call_takes_nothing_of_an_earlier_one_whose_root_differed() {
+    for (job, is_batch) in all_links(2).zip([false, true, false]) {
+        let outputs = job.each(|me| {
+            let buffers = [1.0, 2.0].map(|value| me.tensor(&[value + 10.0 * me.rank as f32; 8]));
+            let ops = [(0, me.rank), (1, 0)]
+                .map(|(at, root)| transfer(Kind::Broadcast, buffers[at], root));
+            for call in ops.chunks(if is_batch { 2 } else { 1 }) {
+                me.try_submit(call, Mode::Inline, TIMEOUT).unwrap();
+            }
+            buffers[1]
+        });
+        assert_eq!(job.ranks[1].values(outputs[1]), [12.0; 8]);
+        let error = job.ranks[1].transport.check(Instant::now()).expect("it is found").into_error();
+        assert_eq!(error.kind, ErrorKind::Mismatch);
+        job.each(|me| (me.transport.fail(&error), me.transport.abort()));
+        assert_eq!(job.finish(), Ok(()));
+    }
+}
+
+#[test]
 fn calls_that_differ_yield_no_data_and_name_the_peer_and_end_on_abort() {
     type Change = fn(Op) -> Op;
     let changes: [(Kind, &str, Change); 5] = [
