@@ -60,7 +60,7 @@ class Window final : public c10d::Window {
 
   // The storage is held whatever the caller asks, since a put could land in freed memory.
   void tensor_register(const at::Tensor& tensor, bool) override {
-    checkEpoch();
+    checkEpoch(*backend_, epoch_);
     TORCH_CHECK(!tensor_.defined(), "rsccl: double registration: the window has a tensor already");
     TORCH_CHECK(tensor.layout() == at::kStrided && tensor.is_contiguous(),
                 "rsccl: a window's tensor must be contiguous");
@@ -121,8 +121,9 @@ class Window final : public c10d::Window {
     const auto header = at::empty({2}, at::kLong);
     auto announced = backend_->run(Operation{ffi::Kind::Recv, {}, header, nullptr, rank, tag_},
                                    {c10d::OpType::RECV, true, opts.timeout});
-    const auto receive = [backend = backend_, flat = tensor_.view(-1), rank, tag = tag_ - 1,
-                          timeout = opts.timeout](int64_t offset, int64_t count) {
+    const auto receive = [backend = backend_, epoch = epoch_, flat = tensor_.view(-1), rank,
+                          tag = tag_ - 1, timeout = opts.timeout](int64_t offset, int64_t count) {
+      checkEpoch(*backend, epoch);
       const auto place = flat.narrow(0, offset, count);
       const auto staged = place.is_cpu() ? place : at::empty({count}, place.scalar_type());
       backend->run(Operation{ffi::Kind::Recv, {}, staged, nullptr, rank, tag},
@@ -158,13 +159,13 @@ class Window final : public c10d::Window {
     c10::intrusive_ptr<Arrival> latest;
   };
 
-  void checkEpoch() const {
-    TORCH_CHECK(epoch_ == backend_->epoch(),
+  static void checkEpoch(Backend& backend, uint64_t epoch) {
+    TORCH_CHECK(epoch == backend.epoch(),
                 "rsccl: the group was re-formed after this window was made; make a new one");
   }
 
   Peer& peer(int64_t rank) {
-    checkEpoch();
+    checkEpoch(*backend_, epoch_);
     TORCH_CHECK(tensor_.defined(), "rsccl: the window's tensor is not registered");
     TORCH_CHECK(rank >= 0 && rank < std::ssize(peers_), "rsccl: the window has no rank ", rank);
     return peers_[rank];

@@ -32,7 +32,7 @@ def join_group(
         raise ValueError(f"rsccl: a group of {size} has no rank {rank}")
     if name in c10d._world.pg_names.values() or name.isdigit():
         raise ValueError(f"rsccl: the name {name!r} is taken, or is one that torch gives out")
-    _answer_for_ranks()
+    _extend_torch()
     made, _ = c10d._new_process_group_helper(
         size, rank, [], "rsccl", store, cast(Any, name), backend_options=options, timeout=timeout
     )
@@ -47,6 +47,17 @@ def _get_rank(original: Callable[..., int], group: Any = None) -> int:
     return int(group.rank()) if group is not None and group in _groups else original(group)
 
 
+def _hash_ranks_to_str(original: Callable[..., str], ranks: list[int]) -> str:
+    """Torch 2.11 salts a new group's name with the number of groups, which these make differ."""
+    names = c10d._world.pg_names
+    hidden = {group: names.pop(group) for group in _groups if group in names}
+    try:
+        return original(ranks)
+    finally:
+        names.update(hidden)
+
+
 @functools.cache
-def _answer_for_ranks() -> None:
+def _extend_torch() -> None:
+    _compat._wrap("_hash_ranks_to_str", _hash_ranks_to_str)
     _compat._wrap("get_rank", _get_rank)

@@ -43,7 +43,7 @@ def reform(
         # NCCL's handles and registered pools belong to the old members.
         attached = _attachments.of(group)
         for key in [key for key, kept in attached.items() if kept not in followers]:
-            del attached[key]
+            attached.pop(key).close()
     for follower in list(followers):
         if follower._backend is backend:
             follower._take_place(global_ranks)

@@ -1,5 +1,6 @@
 """Data-parallel training whose workers may die, stall and join at any time."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -11,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rsccl import _reforming
 from rsccl._communicator import Communicator
 from rsccl._elastic.roster import Roster
-from rsccl._elastic.state import Stateful, share_newest
+from rsccl._elastic.state import Buffers, Stateful, share_newest
 from rsccl._extension import native
 
 __all__ = ["Job", "reset_ddp"]
@@ -56,16 +57,18 @@ class Job:
         The loop's body then applies the gradients, and calls no collective. After a failure the
         workers meet again, those that are behind get the newest `state`, and the step is repeated.
         """
-        models = [part for part in state if isinstance(part, DistributedDataParallel)]
-        for model in models:
-            _check_model(model)
+        parts = [part for part in state if isinstance(part, torch.nn.Module)]
+        modules = list(torch.nn.ModuleList(parts).modules())
+        models = _ddp_models(modules)
         lost: list[int] | None = []
         failures, members = 0, self._roster.formed.handles
         while lost is None or self._roster.meet(lost):
+            buffers = None
             try:
                 if lost is not None:
                     self._catch_up(state, models)
                 if self.step < steps:
+                    buffers = Buffers(modules)
                     backward(self.step)
                 must_meet = self._confirm()
             except Exception:
@@ -73,6 +76,8 @@ class Job:
                 failures = failures + 1 if members == self._roster.formed.handles else 1
                 if failure is None or failures > _MOST_FAILURES_IN_A_ROW:
                     raise
+                if buffers is not None:
+                    buffers.restore()
                 _log.warning("step %d failed, so the workers meet again: %s", self.step, failure)
                 lost, members = native.lost_ranks(str(failure)), self._roster.formed.handles
                 continue
@@ -112,6 +117,20 @@ def reset_ddp(model: DistributedDataParallel) -> None:
     model.reducer._rebuild_buckets()
     model._update_process_group(model.process_group)
     model.require_forward_param_sync = True
+
+
+def _ddp_models(modules: list[torch.nn.Module]) -> list[DistributedDataParallel]:
+    models = [module for module in modules if isinstance(module, DistributedDataParallel)]
+    for model in models:
+        _check_model(model)
+    for thing in gc.get_objects():
+        is_left_out = issubclass(type(thing), DistributedDataParallel) and thing not in models
+        if is_left_out and getattr(thing, "process_group", None) is dist.group.WORLD:
+            raise ValueError(
+                "rsccl: the job's state must hold the DistributedDataParallel model itself, not "
+                "its `.module`; else a newcomer's buckets would differ from the others'"
+            )
+    return models
 
 
 def _check_model(model: DistributedDataParallel) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ import rsccl
 from faults.common import caught, eventually, expect
 from harness.commands import ROOT
 from rsccl import _launcher
+from rsccl._elastic.roster import Roster, _Superseded
 
 
 def _run(me, port, steps, min_size=1, behind=(0, 0, 0), options=(None,) * 3, count=1, pause=0):
@@ -42,6 +44,66 @@ def port():
 def test_all_start_from_the_newest_state(ranks, port):
     found = ranks(3, backend=None).run(_run, port, 7, min_size=3, behind=(2, 0, 5))
     assert found == [([5, 6], 2, 3)] * 3
+
+
+def _train_channels_last(me, port):
+    job = rsccl.elastic.Job(dist.TCPStore("127.0.0.1", port), min_size=2)
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam(layers.parameters(), lr=0.1, fused=True)
+    inputs = torch.randn(2, 3, 5, 5)
+    if me.rank == 0:
+        layers(inputs).square().sum().backward()
+        optimizer.step()
+        job.step = 1
+    model = nn.parallel.DistributedDataParallel(layers)
+
+    def backward(_):
+        optimizer.zero_grad()
+        model(inputs).square().sum().backward()
+
+    with pytest.raises(ValueError, match=r"not its `\.module`"):
+        next(job.run(backward, 3, [layers, optimizer]))
+    for _ in job.run(backward, 3, [nn.Sequential(model), optimizer]):
+        optimizer.step()
+    return layers.weight.tolist()
+
+
+def test_the_state_keeps_its_layout_and_must_hold_the_ddp_model(ranks, port):
+    first, second = ranks(3, backend=None).run(_train_channels_last, port, on=[0, 1])
+    assert first == second
+
+
+def _fail_once(me, port):
+    job, norm, tries = rsccl.elastic.Job(dist.TCPStore("127.0.0.1", port)), nn.BatchNorm1d(1), []
+
+    def backward(step):
+        norm(torch.full([2, 1], 10.0 if tries else torch.nan))
+        if not tries:
+            rsccl.Communicator.of().abort()
+        tries.append(step)
+
+    assert list(job.run(backward, 1, [norm])) == [0]
+    return tries, norm.running_mean.item(), norm.num_batches_tracked.item()
+
+
+def test_a_failed_step_leaves_no_trace_in_the_buffers(ranks, port):
+    assert ranks(3, backend=None).run(_fail_once, port, on=[0]) == [([0, 0], 1, 1)]
+
+
+def _be_left_out(me):
+    job = rsccl.elastic.Job(dist.HashStore())
+
+    def leave_out(roster, _generation):
+        roster._propose([])
+        return _Superseded()
+
+    with mock.patch.object(Roster, "_try", leave_out):
+        next(job.run(print, 1, []))
+
+
+def test_a_newcomer_that_is_always_left_out_gives_up(ranks):
+    expect(ranks(3, backend=None).run(caught, _be_left_out, on=[0]), "keep leaving this one out")
 
 
 def test_a_worker_that_comes_after_the_end_is_told(ranks, port):

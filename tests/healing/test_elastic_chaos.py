@@ -231,6 +231,8 @@ class Chaos:
         _write(self.folder / "last", self.step + 50)
         ends = [worker.results(timeout=HANG)[0] for worker in self.workers]
         assert ends == [(*ends[0][:2], {})] * len(ends)
+        # CUDA keeps threads and descriptors, so there the youngest worker is the measure.
+        assert self.workers[0].run(excess, *self.workers[-1].run(holdings)) == [{}]
         errors = self.check_blame()
         print(
             f"{len(self.killed)} kills, {len(self.host_of) - len(self.spares)} joins,", dict(counts)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 import rsccl
+import rsccl.nccl
 from faults import namespaces
 from faults.common import (
     PROMPT,
@@ -274,6 +275,35 @@ def test_two_jobs_make_one_group(ranks):
     found = servers.run(_join_across, store.port, 0) + trainer.results()
     assert found == [(rank, 3, 7.0, [0, 1, 0]) for rank in range(3)]
     assert servers.run(all_reduce) == [2, 2]
+
+
+def _join_alone_and_make_a_subgroup(me):
+    me.init()
+    if me.rank == 0:
+        rsccl.join_group(dist.HashStore(), 0, 1)
+    return dist.new_group([0, 1], timedelta(seconds=20), use_local_synchronization=True).group_name
+
+
+def test_a_joined_group_does_not_change_the_names_of_later_ones(ranks):
+    first, second = ranks(2, backend=None).run(_join_alone_and_make_a_subgroup)
+    assert first == second
+
+
+def _join_on_the_gpu(me, port):
+    group = rsccl.join_group(dist.TCPStore("127.0.0.1", port), 1 - me.rank, 2)
+    dist.broadcast(weights := me.tensor([me.rank + 5.0]), src=0, group=group)
+    old, comm = rsccl.nccl.handle(group), rsccl.Communicator.of(group)
+    dist.all_gather_object(handles := [None] * 2, comm.handle())
+    comm.reform(1, handles)
+    found = weights.item(), old.closed, rsccl.nccl.handle(group).rank
+    dist.destroy_process_group(group)
+    return found
+
+
+@pytest.mark.gpu
+def test_a_joined_group_takes_cuda_tensors_and_re_forming_closes_its_nccl_handle(ranks):
+    store = _launcher.serve_store()
+    assert ranks(2, "cuda").run(_join_on_the_gpu, store.port) == [(6, True, 0), (6, True, 1)]
 
 
 def _reform_beside_a_graph(me):

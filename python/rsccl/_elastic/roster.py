@@ -25,6 +25,8 @@ _TRAINING = 0
 # How often the same members may fail to meet though all have come, as when their settings differ.
 # A newcomer gives up first, since it is the likelier cause.
 _NEWCOMER_TRIES, _MEMBER_TRIES = 4, 16
+# Each time that a newcomer adds itself, the whole job stops to meet.
+_MOST_ARRIVALS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,8 +77,16 @@ class Roster:
         gone = {self.formed.handles[rank] for rank in lost_ranks}
         is_member, began, first = bool(self.formed.handles), time.monotonic(), self._tried + 1
         failures: collections.Counter[tuple[str, ...]] = collections.Counter()
+        arrivals = 0
         while not (latest := self._read()).is_finished:
+            # One that comes back after it was left out is not gone.
+            gone.intersection_update(latest.handles)
             if self._handle not in latest.handles:
+                if (arrivals := arrivals + 1) > _MOST_ARRIVALS and not self.formed.handles:
+                    raise dist.DistBackendError(
+                        "rsccl: the job's workers keep leaving this one out, as they do if they "
+                        "cannot reach it; check RSCCL_SOCKET_IFNAME and the firewall"
+                    )
                 # To a worker that was left out, all the others seem to have left.
                 gone, is_member, began, first = set(), False, time.monotonic(), latest.number + 1
                 self._sign(first)

@@ -1,4 +1,4 @@
-"""Sends the newest state to the workers that lack it."""
+"""Keeps the workers' states whole and alike."""
 
 import io
 import pickle
@@ -16,6 +16,25 @@ class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> object: ...
+
+
+class Buffers:
+    """A copy of the modules' buffers. A forward pass changes them, even in a step that fails."""
+
+    def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
+        self._saved = [
+            (module, name, buffer, buffer.detach().clone())
+            for module in modules
+            for name, buffer in module.named_buffers(recurse=False)
+            if buffer.layout == torch.strided and not torch.nn.parameter.is_lazy(buffer)
+        ]
+
+    def restore(self) -> None:
+        for module, name, buffer, values in self._saved:
+            # An expanded buffer cannot be written to, and so has not changed.
+            if not torch.equal(buffer, values):
+                buffer.detach().copy_(values)
+            setattr(module, name, buffer)
 
 
 def share_newest(comm: Communicator, state: Sequence[Stateful], step: int, generation: int) -> int:
@@ -66,7 +85,8 @@ def _send(comm: Communicator, values: list[Any], target: int) -> None:
             if thing.layout != torch.strided:
                 return None
             tensors.append(thing)
-            return tuple(thing.shape), thing.dtype
+            # Fused optimizers take a moment's layout to be its parameter's.
+            return tuple(thing.shape), torch.empty_like(thing, device="meta").stride(), thing.dtype
 
     Pickler(outline := io.BytesIO()).dump(values)
     comm.send(torch.tensor([outline.tell()], device="cpu"), target)
@@ -76,14 +96,14 @@ def _send(comm: Communicator, values: list[Any], target: int) -> None:
 
 
 def _receive(comm: Communicator, holder: int) -> list[Any]:
-    def tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        comm.recv(made := torch.empty(shape, dtype=dtype, device="cpu"), holder)
+    def tensor(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        comm.recv(made := torch.empty_strided(shape, strides, dtype=dtype, device="cpu"), holder)
         return made
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, description: Any) -> torch.Tensor:
             return tensor(*description)
 
-    outline = bytearray(int(tensor([1], torch.int64)))
+    outline = bytearray(int(tensor([1], [1], torch.int64)))
     comm.recv(torch.frombuffer(outline, dtype=torch.uint8), holder)
     return list(Unpickler(io.BytesIO(outline)).load())
