@@ -43,7 +43,6 @@ def prepare(args: argparse.Namespace) -> None:
     samples["autocast gradients"] = samples["gradients"].float()
     noise = torch.randint(-(1 << 15), 1 << 15, [1 << 20], dtype=torch.int16, device="cuda")
     samples["random bits"] = noise.view(torch.bfloat16)
-    # All teams do this at once, and their kernels for large tensors would not fit on one GPU.
     for operation in args.operations:
         measure(operation, CONTENTS[operation], KIB, 1)
 

@@ -66,16 +66,10 @@ class Team:
             theirs.close()
             self._pipes.append(ours)
 
-    def start(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def run(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         for pipe in self._pipes:
             pipe.send((function, arguments))
-
-    def results(self) -> list[Any]:
         return [pipe.recv() for pipe in self._pipes]
-
-    def run(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
-        self.start(function, *arguments)
-        return self.results()
 
     def leave(self) -> None:
         for pipe in self._pipes:
@@ -92,6 +86,9 @@ def started(args: argparse.Namespace, prepare: Callable[..., Any]) -> Iterator[l
     """The teams, once all their ranks have run `prepare(args)`."""
     if _launcher.gpu_count() == 0:
         sys.exit("this benchmark needs a GPU")
+    shares_a_host = (args.hosts or args.ranks) < args.ranks and _launcher.gpu_count() < args.ranks
+    if shares_a_host and torch.cuda.nccl.version() < (2, 30, 3):
+        sys.exit("ranks of one host that share a GPU need NCCL 2.30.3 or later")
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(_launcher.mps()) if args.mps else {}
         folders = [stack.enter_context(tempfile.TemporaryDirectory()) for _ in args.teams]
@@ -99,16 +96,14 @@ def started(args: argparse.Namespace, prepare: Callable[..., Any]) -> Iterator[l
         for step in (Team.join, Team.leave):
             for team in teams:
                 stack.callback(step, team)
-        for team in teams:
-            team.start(prepare, args)
-        for team in teams:
-            team.results()
         gpu, cores = teams[0].run(torch.cuda.get_device_name)[0], len(os.sched_getaffinity(0))
         rate = f"{args.gbit:g} Gbit/s" if args.gbit else "no limit"
         print(f"{args.ranks} ranks as {args.hosts or args.ranks} hosts on {gpu}, {cores} cores")
         print(f"over loopback, with {rate}; torch {torch.__version__}")
         for number, team in enumerate(teams):
             print(f"  {number}: {team.name}", flush=True)
+            # In turn, since the waiting kernels of all teams together could fill the GPU.
+            team.run(prepare, args)
         yield teams
 
 
@@ -125,7 +120,7 @@ def _serve(
     host = f"host{rank * hosts // args.ranks}"
     os.environ.update(NCCL_HOSTID=host, RSCCL_HOST_ID=host, **variables)
     if hosts < args.ranks and gpus < args.ranks:
-        # It takes NCCL 2.30.3. The limits let all ranks' kernels run at once.
+        # The limits let all ranks' kernels run at once.
         os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0", NCCL_MAX_CTAS="16")
     torch.set_num_threads(1)
     torch.cuda.set_device(rank % gpus)

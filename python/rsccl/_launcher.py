@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import faulthandler
 import os
 import shutil
 import socket
@@ -115,5 +116,6 @@ def start_ranks(main: RankMain, args: argparse.Namespace) -> None:
 def _enter_rank(
     rank: int, main: RankMain, args: argparse.Namespace, port: int, mps_client: dict[str, str]
 ) -> None:
+    faulthandler.enable()
     os.environ.update({**rank_environment(rank, args.ranks, port), **mps_client})
     main(rank, args)

@@ -49,6 +49,24 @@ def test_a_rank_that_suspends_alone_is_a_mismatch(ranks):
     expect(ranks(2, backend=None).run(caught, _suspend_alone), "disagree")
 
 
+def _suspend_with_a_send_under_way(me):
+    with rsccl.Communicator.of().subgroup([0, 1]) as comm:
+        tensor = torch.full([4], me.rank + 1.0, device="cuda")
+        if me.rank == 0:
+            comm.send(tensor, 1)
+        with pytest.raises(ValueError, match="1 of its CUDA sends would be lost"):
+            comm.suspend()
+        if me.rank == 1:
+            comm.recv(tensor, 0)
+        comm.suspend()
+        return tensor.tolist()
+
+
+@pytest.mark.gpu
+def test_a_send_that_has_not_been_received_keeps_the_group_awake(shared_gpu):
+    assert shared_gpu(2).run(_suspend_with_a_send_under_way) == [[1] * 4] * 2
+
+
 def _used(me):
     """By all processes on the GPU, once the ranks are in step."""
     torch.cuda.synchronize()
@@ -105,7 +123,9 @@ def test_a_graph_replays_after_the_memory_has_been_away(shared_gpu, link):
 
 
 @pytest.mark.gpu_alone
-def test_a_suspended_group_holds_under_4_mib(shared_gpu):
+@pytest.mark.parametrize("link", ["auto", "peer", "host"])
+def test_a_suspended_group_holds_under_4_mib(shared_gpu, link):
     # The first group loads the kernels, which stay with the process.
-    awake, asleep, stats = [shared_gpu(2).run(_replay_across_sleep, "auto") for _ in range(2)][1][0]
-    assert asleep < 4 < stats["links"] / MIB <= awake + 2
+    awake, asleep, stats = [shared_gpu(2).run(_replay_across_sleep, link) for _ in range(2)][1][0]
+    assert asleep < 4 and stats["links"] / MIB <= awake + 2
+    assert link == "host" or stats["links"] > 4 * MIB

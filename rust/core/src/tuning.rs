@@ -132,6 +132,11 @@ impl Table {
         is_same_hardware(&self.hardware, hardware)
     }
 
+    /// Whether it covers more than the all-reduce, which is all that version 1 has.
+    pub fn is_complete(&self) -> bool {
+        !self.operations.is_empty()
+    }
+
     pub fn rules_mut(&mut self) -> impl Iterator<Item = &mut Rule> {
         [&mut self.ordinary, &mut self.peer_memory]
             .into_iter()

@@ -31,6 +31,14 @@ impl Group {
             epoch.gpu.wait_until_idle(self.timeout(), &interrupted)?;
             epoch.meet_at(Stage::Idle, true)?;
         }
+        if let waiting @ 1.. = epoch.unreceived_sends()? {
+            epoch.set_hold(Hold::None);
+            return Err(Error::invalid(format_args!(
+                "group {} cannot be suspended, because {waiting} of its CUDA sends would be lost: \
+                 receive them first",
+                epoch.membership.name
+            )));
+        }
         epoch.or_fail(epoch.gpu.release_memory())?;
         epoch.meet_at(Stage::Released, true).map(drop)
     }
@@ -76,17 +84,28 @@ impl Epoch {
     /// Waits for all ranks, and gives one that is not well, if any.
     fn meet_at(&self, stage: Stage, is_well: bool) -> Result<Option<i64>> {
         let unwell = if is_well { -1 } else { self.membership.rank as i64 };
-        let mut values = [stage as i64, -(stage as i64), unwell];
-        let whole = Parts::Whole(Buffer { addr: values.as_mut_ptr() as usize, count: 3 });
-        let op = Op { reduce: ReduceOp::Max, ..Op::new(Kind::AllReduce, DType::I64) };
-        let op = Op { input: whole.clone(), output: whole, ..op };
-        // SAFETY: the values outlive the call, which blocks.
-        unsafe { self.run_on_cpu(&[op], self.lasting.timeouts.current()) }?;
+        let values = self.reduce([stage as i64, -(stage as i64), unwell], ReduceOp::Max)?;
         if values[0] != -values[1] {
             let message = "its ranks did not all call suspend(), or all call resume()";
             self.or_fail(Err(Error::new(ErrorKind::Mismatch, message)))?;
         }
         Ok(Some(values[2]).filter(|rank| *rank >= 0))
+    }
+
+    /// A short send ends once it is in the link's memory. It gives 0 where they cannot be counted.
+    fn unreceived_sends(&self) -> Result<i64> {
+        let own = self.gpu.send_surplus().map_or([0, 1], |surplus| [surplus, 0]);
+        let [surplus, uncounted] = self.reduce(own, ReduceOp::Sum)?;
+        Ok(if uncounted == 0 { surplus } else { 0 })
+    }
+
+    fn reduce<const N: usize>(&self, mut values: [i64; N], reduce: ReduceOp) -> Result<[i64; N]> {
+        let whole = Parts::Whole(Buffer { addr: values.as_mut_ptr() as usize, count: N });
+        let op = Op { reduce, ..Op::new(Kind::AllReduce, DType::I64) };
+        let op = Op { input: whole.clone(), output: whole, ..op };
+        // SAFETY: the values outlive the call, which blocks.
+        unsafe { self.run_on_cpu(&[op], self.lasting.timeouts.current()) }?;
+        Ok(values)
     }
 
     fn or_fail(&self, outcome: Result<()>) -> Result<()> {

@@ -41,7 +41,7 @@ fn ends(secrets: [u8; 2]) -> [(Pumps, Vec<&'static [AtomicU64]>); 2] {
             let words = &*Vec::leak((0..Ring::BYTES / 8).map(|_| AtomicU64::new(0)).collect());
             let ring = Ring { addr: words.as_ptr() as usize };
             // SAFETY: the ring is never freed.
-            unsafe { pumps.attach(1 - rank, lane, direction, ring) }.unwrap();
+            unsafe { pumps.attach(1 - rank, lane as u8, lane, direction, ring) }.unwrap();
             words
         };
         let rings = (0..LANES).map(attach).collect();

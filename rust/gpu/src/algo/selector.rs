@@ -25,6 +25,8 @@ pub struct Selector {
     untuned: Option<Untuned>,
     /// Present where TCP joins the hosts, with whether its kernels may add up floats.
     tcp_sums: Option<bool>,
+    /// And some of those hosts have several ranks.
+    has_shared_hosts: bool,
     table: Option<Table>,
 }
 
@@ -67,6 +69,7 @@ impl Selector {
         });
         Self {
             tcp_sums,
+            has_shared_hosts: topology.network.as_ref().is_some_and(|it| it.hosts.widest() > 1),
             deterministic,
             lacks_nccl: !topology.uses(LinkKind::Nccl),
             has_only_peer_link,
@@ -108,6 +111,12 @@ impl Selector {
             &Quantized
         } else if !op.kind.reduces() || link_reduces() {
             &Native
+        } else if self.has_shared_hosts
+            && !self.deterministic
+            && self.has_nccl_beside_tcp(op, member)
+        {
+            // In rank order, each of a host's ranks would send its own values over the network.
+            &ThroughNccl
         } else {
             &RankOrder
         }
@@ -147,7 +156,9 @@ impl Selector {
                 .filter(serves)
                 .or_else(|| self.untuned?.choose(op, size, serves))?,
         };
-        let fused = op.epilogue.map(|_| &SumRmsNorm as &dyn Algorithm);
+        // Tuning for version 1 did not check the fused kernel.
+        let may_fuse = || self.untuned.is_some() || self.table.iter().all(Table::is_complete);
+        let fused = op.epilogue.filter(|_| may_fuse()).map(|_| &SumRmsNorm as &dyn Algorithm);
         fused.filter(serves).or(Some(chosen))
     }
 }

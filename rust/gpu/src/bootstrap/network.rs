@@ -3,6 +3,7 @@
 
 use super::exchange::Bootstrap;
 use super::local::PeerInfo;
+use crate::device::Device;
 use crate::sys::GpuInfo;
 use rsccl_core::{Compression, NetworkTransport, Paths, Result, schedule};
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,9 @@ use std::path::Path;
 pub const MOST_HOSTS: usize = 64;
 /// The kernels are untried on older GPUs, whose threads are not scheduled independently.
 const LEAST_CAPABILITY: i32 = 70;
+
+/// Fails if the link cannot run on the device.
+pub type Check = fn(&Device) -> Result<()>;
 
 /// The ranks of a channel whose hosts the TCP link joins.
 pub struct NetworkTopology {
@@ -48,6 +52,7 @@ impl NetworkTopology {
         hosts: &[u32],
         ranks_on_host: usize,
         paths: Paths,
+        check: Check,
     ) -> Result<Option<Self>> {
         let log = |path: &str, reason: &str| match bootstrap.member {
             member if member.rank == 0 && member.peer.is_none() => {
@@ -59,7 +64,8 @@ impl NetworkTopology {
             log("NCCL", "the network transport is set so");
             return Ok(None);
         }
-        let findings = bootstrap.collect("network", Finding::of(bootstrap, ranks_on_host)?)?;
+        let findings =
+            bootstrap.collect("network", Finding::of(bootstrap, ranks_on_host, check)?)?;
         let Verdict { objection, has_nccl, blocks } =
             bootstrap.broadcast("path", || Ok(judge(hosts, &findings)))?;
         match objection {
@@ -83,7 +89,7 @@ impl NetworkTopology {
 }
 
 impl Finding {
-    fn of(bootstrap: &Bootstrap, ranks_on_host: usize) -> Result<Self> {
+    fn of(bootstrap: &Bootstrap, ranks_on_host: usize, check: Check) -> Result<Self> {
         let device = bootstrap.member.device;
         let info = PeerInfo::of(device, ranks_on_host)?;
         let nccl_machine = match info.nccl_host.as_str() {
@@ -95,7 +101,7 @@ impl Finding {
                 (device.cuda.capability() < LEAST_CAPABILITY)
                     .then(|| "its GPU is older than Volta".into())
             })
-            .or_else(|| device.kernels.compiler().identity().err().map(|error| error.message));
+            .or_else(|| check(device).err().map(|error| error.message));
         Ok(Self { info, nccl_machine, objection })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::exchange::Bootstrap;
 use super::local::LocalTopology;
-use super::network::NetworkTopology;
+use super::network::{Check, NetworkTopology};
 use rsccl_core::{Error, LocalTransport, MOST_PEERS, Paths, Result};
 use std::collections::HashSet;
 use std::fmt;
@@ -49,14 +49,23 @@ impl Topology {
         hosts: &[u32],
         ranks_on_host: usize,
         paths: Paths,
+        check_tcp: Check,
     ) -> Result<Self> {
         if hosts.iter().any(|host| *host != hosts[0])
             && let Some(network) =
-                NetworkTopology::discover(bootstrap, hosts, ranks_on_host, paths)?
+                NetworkTopology::discover(bootstrap, hosts, ranks_on_host, paths, check_tcp)?
         {
             return Self::over_tcp(bootstrap, network, paths);
         }
-        let asked = paths.local;
+        Self::without_tcp(bootstrap, hosts, ranks_on_host, paths.local)
+    }
+
+    fn without_tcp(
+        bootstrap: &Bootstrap,
+        hosts: &[u32],
+        ranks_on_host: usize,
+        asked: LocalTransport,
+    ) -> Result<Self> {
         let is_local = hosts.len() <= MOST_PEERS && hosts.iter().all(|host| *host == hosts[0]);
         let local =
             is_local.then(|| LocalTopology::discover(bootstrap, ranks_on_host)).transpose()?;
@@ -71,7 +80,7 @@ impl Topology {
     fn over_tcp(bootstrap: &Bootstrap, network: NetworkTopology, paths: Paths) -> Result<Self> {
         let ranks = network.hosts.neighbours();
         let (bootstrap, hosts) = (&bootstrap.among(ranks), &vec![0; ranks.len()]);
-        let discover = || Self::discover(bootstrap, hosts, network.ranks_on_host, paths);
+        let discover = || Self::without_tcp(bootstrap, hosts, network.ranks_on_host, paths.local);
         let host = (ranks.len() > 1).then(discover).transpose()?.map(Box::new);
         let kinds = network.has_nccl.then_some(LinkKind::Nccl).into_iter().chain([LinkKind::Tcp]);
         let levels = kinds.map(|kind| (Level::Network, kind)).collect();

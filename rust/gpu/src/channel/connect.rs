@@ -6,7 +6,7 @@ use super::state::{Channel, Connection, Origin};
 use super::teardown;
 use crate::algo::Selector;
 use crate::bootstrap::Topology;
-use crate::link::{Links, NcclLink, PeerLink};
+use crate::link::{Links, NcclLink, PeerLink, TcpLink};
 use rsccl_core::Result;
 use std::sync::Arc;
 
@@ -38,7 +38,13 @@ fn connect(channel: &Channel, origin: &Origin) -> Result<()> {
     let pair = channel.peer.map(|peer| [group.hosts[group.rank], group.hosts[peer]]);
     let hosts = pair.as_ref().map_or(&group.hosts[..], |pair| &pair[..member.size]);
     let Config { deterministic, paths, .. } = group.config;
-    let topology = Topology::discover(&bootstrap, hosts, group.devices.ranks_on_host(), paths)?;
+    let topology = Topology::discover(
+        &bootstrap,
+        hosts,
+        group.devices.ranks_on_host(),
+        paths,
+        TcpLink::check,
+    )?;
     let topology = channel.topology.get_or_init(|| topology);
     if pair.is_none() {
         tracing::debug!("CUDA tensors move over {topology}");

@@ -51,8 +51,13 @@ impl Channel {
         let (end, pending) = (end.event(), Pending { end, stream, signature, timeout, receipts });
 
         let Connection::Open(links) = &*self.connection.lock() else { return Err(self.closed()) };
-        if request.batch.made_of_transfers > 0 {
-            self.made_of_transfers.fetch_add(request.batch.made_of_transfers, Relaxed);
+        let made_of_transfers = match self.has_tcp() {
+            // Any of them may have a stage of sends and receives within the host.
+            true => request.ops.iter().filter(|op| !op.kind.is_point_to_point()).count() as u64,
+            false => request.batch.made_of_transfers,
+        };
+        if made_of_transfers > 0 {
+            self.made_of_transfers.fetch_add(made_of_transfers, Relaxed);
         }
         if request.capture.is_some() {
             self.peer_order.before_capture()?;

@@ -109,6 +109,11 @@ impl Channel {
         self.links.read().as_ref().is_some_and(|links| links.nccl_comm().is_some())
     }
 
+    #[inline]
+    pub fn has_tcp(&self) -> bool {
+        self.topology.get().is_some_and(|it| it.network.is_some())
+    }
+
     /// Whether it has other links in NCCL's place. It stays so after they are freed.
     pub fn lacks_nccl(&self) -> bool {
         self.topology.get().is_some_and(|it| it.levels.iter().any(|it| it.1 != LinkKind::Nccl))
@@ -164,6 +169,13 @@ impl Channel {
                 "the group has no NCCL communicator, because NCCL refuses ranks that share a GPU",
             )
         })?)
+    }
+
+    /// The same for each that it has: that of this rank's host, and that of all its ranks.
+    pub fn with_each_comm<T>(&self, use_comm: impl FnMut(Comm) -> Result<T>) -> Result<Vec<T>> {
+        let _entered = self.member.device.enter()?;
+        let Connection::Open(links) = &*self.connection.lock() else { return Err(self.closed()) };
+        links.distinct().filter_map(|link| link.nccl_comm()).map(use_comm).collect()
     }
 
     pub fn closed(&self) -> Error {

@@ -7,6 +7,7 @@ use crate::link::Link;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use rsccl_core::Result;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -15,8 +16,9 @@ use std::time::Duration;
 const LAUNCH_GRACE: Duration = Duration::from_millis(100);
 const GRAPH_POLL: Duration = Duration::from_millis(50);
 
-/// Whether the process is exiting. Threads hold it shared while they are inside NCCL.
-static EXITING: RwLock<bool> = RwLock::new(false);
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+/// Threads hold it shared while they are inside NCCL.
+static FREEING: RwLock<()> = RwLock::new(());
 
 /// The channels of all groups.
 static CHANNELS: Mutex<Vec<Weak<Channel>>> = Mutex::new(Vec::new());
@@ -46,9 +48,8 @@ fn await_streams_without_nccl(freed: &Channel) {
 /// Waits up to `limit` for communicators that are being freed, and frees no more after that.
 /// Call it before the process exits, since CUDA unloads under threads that still use it.
 pub fn finish_teardowns(limit: Duration) {
-    if let Some(mut exiting) = EXITING.try_write_for(limit) {
-        *exiting = true;
-    }
+    IS_EXITING.store(true, SeqCst);
+    drop(FREEING.try_write_for(limit));
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -119,6 +120,6 @@ fn end(channel: &Channel, ending: Ending) -> Result<()> {
 }
 
 fn unless_exiting(free: impl FnOnce() -> Result<()>) -> Result<()> {
-    let exiting = EXITING.read_recursive();
-    if *exiting { Ok(()) } else { free() }
+    let _freeing = FREEING.read_recursive();
+    if IS_EXITING.load(SeqCst) { Ok(()) } else { free() }
 }

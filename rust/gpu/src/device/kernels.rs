@@ -106,10 +106,6 @@ impl Kernels {
         self.cuda.run(stream, self.load(kernel)?, kernel.grid, std::ptr::from_ref(argument).cast())
     }
 
-    pub fn compiler(&self) -> &'static dyn Compiler {
-        self.compiler
-    }
-
     /// Loads a kernel now, if it is not yet. The driver may wait for the whole device to do that.
     pub fn load(&self, Kernel { module, entry, .. }: Kernel) -> Result<Function> {
         if let Some(function) = self.functions.lock().get(&(module.key(), entry)) {

@@ -140,6 +140,36 @@ fn a_batch_meets_single_calls_that_answer_only_when_all_has_come() {
 }
 
 #[test]
+fn short_sends_of_a_batch_may_be_received_after_a_later_collective() {
+    let job = on_hosts(HOSTS[0]);
+    let buffers = job.each(|me| {
+        let buffers: Vec<_> = (0..3).map(|which| me.tensor(&part(me.rank, which))).collect();
+        let kind = [Kind::Send, Kind::Recv][me.rank];
+        let batch = [0, 1].map(|which| transfer(kind, buffers[which], 1 - me.rank));
+        let sum = [in_place(Kind::AllReduce, buffers[2])];
+        let (first, second) =
+            if me.rank == 0 { (&batch[..], &sum[..]) } else { (&sum[..], &batch[..]) };
+        for call in [&batch[..], first, second] {
+            me.try_submit(call, Mode::Inline, TIMEOUT).unwrap();
+        }
+        buffers
+    });
+    assert_eq!(expect(&job, &buffers, |_| [part(0, 0), part(0, 1), total(2, 2)].concat()), Ok(()));
+}
+
+#[test]
+fn nccl_makes_the_other_reductions_where_hosts_have_several_ranks() {
+    for (hosts, is_nccls) in [(HOSTS[0], false), (HOSTS[2], true)] {
+        let job = on_hosts(hosts);
+        job.each(|me| {
+            me.run(Op { reduce: ReduceOp::Product, ..in_place(Kind::AllReduce, me.buffer(4)) })
+        });
+        assert_eq!(job.finish(), Ok(()));
+        assert_eq!(job.ranks[0].ran().contains(&"all_reduce"), is_nccls);
+    }
+}
+
+#[test]
 fn a_batch_too_large_for_one_kernel_reaches_every_rank() {
     let (job, each) = (on_hosts(HOSTS[2]), 40);
     let buffers = job.each(|me| {

@@ -11,6 +11,7 @@ use crate::channel::{
 };
 use crate::device::{Devices, poll_until};
 use crate::sys::Stream;
+use parking_lot::Mutex;
 use rsccl_core::{Error, Interrupt, Kind, Op, Rank, Result, Roster, SideChannel};
 use smallvec::{SmallVec, smallvec};
 use std::collections::BTreeMap;
@@ -23,6 +24,7 @@ pub struct Transport {
     pub(crate) group: Arc<GroupContext>,
     pub(crate) channels: Arc<Channels>,
     pub(super) pairs: Arc<Pairs>,
+    pub(super) send_surplus: Mutex<Option<i64>>,
 }
 
 impl Transport {
@@ -58,7 +60,7 @@ impl Transport {
             failure,
         });
         let channels = Arc::new(Channels::new(group.clone()));
-        Self { group, pairs: Pairs::new(channels.clone()), channels }
+        Self { group, pairs: Pairs::new(channels.clone()), channels, send_surplus: Some(0).into() }
     }
 
     /// Enqueues validated operations, at least one.
@@ -85,14 +87,16 @@ impl Transport {
         // All ranks launch their channels in one order, so that none can hold up another in a circle.
         let (mut by_channel, mut new_peers) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         let shared = self.channels.find(call.device, None);
-        let collectives = shared.map_or(0, |channel| channel.made_of_transfers.load(Relaxed));
+        let collectives = shared.as_ref().map_or(0, |it| it.made_of_transfers.load(Relaxed));
+        let (hosts, has_tcp) = (&self.group.hosts, shared.is_some_and(|it| it.has_tcp()));
+        let has_own_rings = |peer: Rank| has_tcp && hosts[peer] != hosts[self.group.rank];
         for op in ops {
             let route = if op.kind.is_point_to_point() { routes.next() } else { None };
             new_peers.extend(op.peer.filter(|_| route == Some(Route::FirstShared)));
             let pair = op.peer.filter(|_| route == Some(Route::Own));
             // Ends that order it differently among such collectives would get each other's data.
-            let placement =
-                if route.is_some() && pair.is_none() { collectives } else { op.placement };
+            let mingles = route.is_some() && pair.is_none() && !op.peer.is_some_and(has_own_rings);
+            let placement = if mingles { collectives } else { op.placement };
             by_channel.entry(pair).or_default().push(Op { placement, ..op.clone() });
         }
         let mut shares = Vec::new();
@@ -108,10 +112,17 @@ impl Transport {
         }
         let work =
             self.dispatch(&shares, &new_peers, &Submission { mode: Mode::Async, ..*call })?;
+        self.count(&transfers, is_captured);
         if let Some(work) = work.as_ref().filter(|_| call.mode != Mode::Async) {
             work.order_before(call.stream, call.interrupt)?;
         }
         Ok(work)
+    }
+
+    fn count(&self, transfers: &[&Op], is_captured: bool) {
+        let more: i64 = transfers.iter().map(|op| if op.kind == Kind::Send { 1 } else { -1 }).sum();
+        let surplus = &mut *self.send_surplus.lock();
+        *surplus = surplus.filter(|_| !is_captured).map(|so_far| so_far + more);
     }
 
     /// Launches each share on its channel.

@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 const TEARDOWN_LIMIT: Duration = Duration::from_secs(10);
 
 const MARKER_GRACE: Duration = Duration::from_millis(20);
+/// How long the other ranks get to hear of a failure.
+const NEWS_GRACE: Duration = Duration::from_millis(if cfg!(test) { 0 } else { 100 });
 
 impl Transport {
     /// The watchdog's look at the group. It also ends the work that nobody polls.
@@ -90,6 +92,9 @@ impl Transport {
     /// Stops a [failed](Self::fail) group's kernels, then gives its work the error.
     pub fn abort(&self) {
         let channels = self.channels.all();
+        // A call that is cut short passes undefined values on, and a rank that has not failed yet
+        // would take them for its result.
+        poll_for(NEWS_GRACE, || channels.iter().all(|channel| !channel.is_busy()));
         let spawn = |channel| teardown::spawn(channel, Ending::Abort);
         // Nobody waits for the threads: NCCL frees only once the caller's graphs are gone.
         drop(channels.iter().map(spawn).collect::<Vec<_>>());

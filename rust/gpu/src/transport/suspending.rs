@@ -37,6 +37,12 @@ impl Transport {
         self.channels.wait_until(&Op::barrier(), timeout, interrupt, all_idle)
     }
 
+    /// This rank's sends less its receives. None once a graph has held one, since replays cannot be
+    /// counted.
+    pub fn send_surplus(&self) -> Option<i64> {
+        *self.send_surplus.lock()
+    }
+
     /// Frees the links' memory, and keeps its addresses.
     pub fn release_memory(&self) -> Result<()> {
         for channel in self.channels.all() {
@@ -75,25 +81,28 @@ impl Transport {
                 (MemoryKind::Pinned, bytes) => total.pinned += bytes,
             }
         }
-        for channel in self.nccl_channels() {
+        for channel in self.open_channels() {
             let nccl = channel.member.device.nccl;
-            let [freed, kept] = channel.with_comm(|comm| nccl.memory(comm))?.unwrap_or_default();
-            total.nccl_freed += freed;
-            total.nccl_kept += kept;
+            for [freed, kept] in channel.with_each_comm(|it| nccl.memory(it))?.into_iter().flatten()
+            {
+                total.nccl_freed += freed;
+                total.nccl_kept += kept;
+            }
         }
         Ok(total)
     }
 
     fn suspend_nccl(&self, is_suspended: bool) -> Result<()> {
-        self.nccl_channels().iter().try_for_each(|channel| {
-            channel.with_comm(|comm| channel.member.device.nccl.set_suspended(comm, is_suspended))
+        self.open_channels().iter().try_for_each(|channel| {
+            let nccl = channel.member.device.nccl;
+            channel.with_each_comm(|comm| nccl.set_suspended(comm, is_suspended)).map(drop)
         })
     }
 
     /// In one order on all ranks, since NCCL waits for a communicator's other ranks.
-    fn nccl_channels(&self) -> Vec<Arc<Channel>> {
+    fn open_channels(&self) -> Vec<Arc<Channel>> {
         let mut channels = self.channels.all();
-        channels.retain(|channel| !channel.is_connecting() && channel.has_nccl());
+        channels.retain(|channel| !channel.is_connecting() && channel.links.read().is_some());
         channels.sort_by_key(|channel| channel.peer);
         channels
     }

@@ -45,6 +45,8 @@ impl Ring {
 
 pub(super) struct Pipe {
     pub peer: Rank,
+    /// Tells it from the others between the two.
+    number: u8,
     pub lane: usize,
     pub direction: Direction,
     ring: Ring,
@@ -58,8 +60,14 @@ pub(super) struct Pipe {
 impl Pipe {
     /// # Safety
     /// The ring outlives the pipe, and nothing else acts as its pump.
-    pub unsafe fn new(peer: Rank, lane: usize, direction: Direction, ring: Ring) -> Self {
-        Self { peer, lane, direction, ring, socket: None, is_blocked: false, end: None }
+    pub unsafe fn new(
+        peer: Rank,
+        number: u8,
+        lane: usize,
+        direction: Direction,
+        ring: Ring,
+    ) -> Self {
+        Self { peer, number, lane, direction, ring, socket: None, is_blocked: false, end: None }
     }
 
     /// The socket, if the pipe has something to do once that is ready.
@@ -109,8 +117,7 @@ impl Pipe {
     ) -> io::Result<usize> {
         if self.socket.is_none() {
             let dials = self.direction == Direction::Out;
-            let link =
-                if dials { Link::PipeTo } else { Link::PipeFrom }(self.peer, self.lane as u8);
+            let link = if dials { Link::PipeTo } else { Link::PipeFrom }(self.peer, self.number);
             self.socket = from.link(link, dials).map_err(io::Error::other)?;
         }
         let Some(mut stream) = self.socket.as_ref().filter(|_| length > 0).map(Socket::stream)

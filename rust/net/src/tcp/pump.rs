@@ -76,14 +76,21 @@ impl Pumps {
         Ok(all)
     }
 
-    /// Connects `ring` to the one that `peer` has for this rank in `lane`.
+    /// Connects `ring` to the one that `peer` has for this rank under `number`.
     ///
     /// # Safety
     /// The ring outlives the pumps, and is given to them once.
-    pub unsafe fn attach(&self, peer: Rank, lane: usize, way: Direction, ring: Ring) -> Result<()> {
+    pub unsafe fn attach(
+        &self,
+        peer: Rank,
+        number: u8,
+        lane: usize,
+        way: Direction,
+        ring: Ring,
+    ) -> Result<()> {
         let index = self.pump_of(lane);
         // SAFETY: the caller vouches for the ring.
-        self.pumps[index].pipes.lock().push(unsafe { Pipe::new(peer, lane, way, ring) });
+        self.pumps[index].pipes.lock().push(unsafe { Pipe::new(peer, number, lane, way, ring) });
         self.pumps[index].wake();
         if let thread @ None = &mut self.threads.lock()[index] {
             let (pumps, client, told) =

@@ -1,9 +1,9 @@
 //! What the kernels of `kernels/tcp.cu` are given. Each struct is as it is there.
 
 use crate::bootstrap::MOST_HOSTS;
-use crate::device::{Kernel, Module, Source};
+use crate::device::{Device, Kernel, Module, Source};
 use crate::sys::Grid;
-use rsccl_core::DType;
+use rsccl_core::{DType, Result};
 use std::ffi::CStr;
 
 /// One module serves all types, since loading another could wait for a kernel that waits for a peer.
@@ -31,6 +31,12 @@ pub const TILE_BYTES: usize = 64 * THREADS;
 pub fn kernel(entry: &'static CStr, blocks: usize) -> Kernel {
     let module = Module { source: &SOURCE, dtype: DType::F32, ranks: 0 };
     Kernel { module, entry, grid: Grid { blocks, threads: THREADS } }
+}
+
+/// Loading waits for the device, which must not be waiting for a peer by then.
+pub fn load_kernels(device: &Device) -> Result<()> {
+    let load = |entry| device.kernels.load(kernel(entry, 1)).map(drop);
+    [EXCHANGE, EXCHANGE_AND_SUM, SUM_IN_HOST].into_iter().try_for_each(load)
 }
 
 /// What a sender takes the bytes for when it compresses them. Any gives back the same bits.

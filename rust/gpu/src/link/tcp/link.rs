@@ -1,9 +1,9 @@
 //! Turns a link's steps into kernels between hosts, and steps of the host's own link.
 
 use super::job::{self, Format, HostSum, Job};
-use super::pipes::{Pipes, Transfer};
+use super::pipes::{Pipes, Traffic, Transfer};
 use crate::bootstrap::{Bootstrap, Member, NetworkTopology};
-use crate::device::Pooled;
+use crate::device::{Device, Pooled};
 use crate::link::interface::{Convert, Link};
 use crate::memory::Region;
 use crate::sys::{Combine, Event, Step, Stream};
@@ -42,6 +42,11 @@ impl TcpLink {
         let workspace = (hosts.widest() > 1).then(allocate).transpose()?;
         let side = (device.stream(false)?, device.event(false)?);
         Ok(Self { member, hosts, compression: network.compression, pipes, host, workspace, side })
+    }
+
+    /// Fails if the link's kernels do not compile for this GPU.
+    pub fn check(device: &Device) -> Result<()> {
+        job::load_kernels(device)
     }
 
     fn job(&self, call: &Signature) -> Job {
@@ -253,8 +258,8 @@ impl Link for TcpLink {
     /// Pinning memory may wait for the device, which a receive that is under way would hold up.
     fn warm_up(&self, stream: Stream, peers: &[Rank]) -> Result<()> {
         for &peer in peers.iter().filter(|peer| self.neighbour(**peer).is_none()) {
-            self.pipes.rings(peer, Direction::Out, 0)?;
-            self.pipes.rings(peer, Direction::In, 0)?;
+            self.pipes.rings(peer, Direction::Out, Traffic::PointToPoint, 0)?;
+            self.pipes.rings(peer, Direction::In, Traffic::PointToPoint, 0)?;
         }
         let local: Vec<_> = peers.iter().filter_map(|peer| self.neighbour(*peer)).collect();
         self.host.iter().filter(|_| !local.is_empty()).try_for_each(|it| it.warm_up(stream, &local))

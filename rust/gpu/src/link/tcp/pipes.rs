@@ -29,6 +29,14 @@ pub struct Transfer {
     pub tag: i32,
 }
 
+/// Sends and receives have rings of their own, so their ends need not order them alike among the
+/// collectives.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Traffic {
+    Collectives,
+    PointToPoint,
+}
+
 pub struct Pipes {
     /// It comes first, so that its threads end before the rings go.
     pumps: Pumps,
@@ -38,7 +46,7 @@ pub struct Pipes {
     hosts: Topology,
     pub lanes: Lanes,
     reports: Arc<Reports>,
-    bundles: Mutex<BTreeMap<(Rank, Direction), Bundle>>,
+    bundles: Mutex<BTreeMap<(Rank, Direction, Traffic), Bundle>>,
     /// The last capture whose graph was told to keep the pumps looking.
     capture: AtomicU64,
     mismatch_seen: OnceLock<Instant>,
@@ -57,10 +65,7 @@ impl Pipes {
     /// The ranks only learn where the others listen. They connect when they first have to.
     pub fn new(bootstrap: &Bootstrap, network: &NetworkTopology) -> Result<Arc<Self>> {
         let member @ Member { device, rank, size, .. } = bootstrap.member;
-        // Loading waits for the device, which must not be waiting for a peer by then.
-        for entry in [job::EXCHANGE, job::EXCHANGE_AND_SUM, job::SUM_IN_HOST] {
-            device.kernels.load(job::kernel(entry, 1))?;
-        }
+        job::load_kernels(device)?;
         let listeners = Listener::bind_each()?;
         let own: Vec<_> = listeners.iter().map(Listener::endpoint).collect();
         let endpoints: Vec<Vec<Endpoint>> = bootstrap.gather_many("endpoints", own)?;
@@ -98,8 +103,14 @@ impl Pipes {
     }
 
     /// The address of the peer's rings, of which the pumps have at least the first `lanes`.
-    pub fn rings(&self, peer: Rank, direction: Direction, lanes: usize) -> Result<usize> {
-        let key = (peer, direction);
+    pub fn rings(
+        &self,
+        peer: Rank,
+        direction: Direction,
+        traffic: Traffic,
+        lanes: usize,
+    ) -> Result<usize> {
+        let key = (peer, direction, traffic);
         // The watchdog must not wait for the lock behind a call to the driver.
         if !self.bundles.lock().contains_key(&key) {
             let lanes = self.lanes.with(peer, &self.hosts);
@@ -112,8 +123,9 @@ impl Pipes {
         let bundle = bundles.get_mut(&key).expect("it was added");
         assert!(lanes <= bundle.lanes);
         for lane in bundle.attached..lanes {
+            let number = (traffic as usize * job::MOST_LANES + lane) as u8;
             // SAFETY: the memory outlives the pumps, and `attached` counts what they have.
-            unsafe { self.pumps.attach(peer, lane, direction, bundle.ring(lane)) }?;
+            unsafe { self.pumps.attach(peer, number, lane, direction, bundle.ring(lane)) }?;
             bundle.attached += 1;
         }
         Ok(bundle.memory.addr())
@@ -151,10 +163,12 @@ impl Pipes {
             transfers.sort_by_key(|transfer| transfer.peer);
         }
         let (mut job, mut blocks) = (Job { control: self.reports.addr(), ..*job }, 0);
+        let traffic = if job.call == [0; 3] { Traffic::PointToPoint } else { Traffic::Collectives };
         for &Transfer { direction, peer, span, tag } in &*transfers {
             let (side, lanes) =
                 (direction as usize, span.len.div_ceil(TILE_BYTES).min(job.lanes as usize));
-            let (rings, index) = (self.rings(peer, direction, lanes)?, job.counts[side] as usize);
+            let (rings, index) =
+                (self.rings(peer, direction, traffic, lanes)?, job.counts[side] as usize);
             job.transfers[side][index] = job::Transfer { rings, data: span.addr, bytes: span.len };
             job.tags[side][index] = tag;
             job.counts[side] += 1;
@@ -180,7 +194,7 @@ impl Pipes {
         let Some((fault, details)) = self.reports.fault() else {
             return self.reports.failure.get().cloned();
         };
-        let (rank, _) =
+        let (rank, ..) =
             *self.bundles.try_lock()?.iter().find(|it| it.1.memory.addr() == details.rings)?.0;
         let peer = self.group_ranks[rank];
         let lost = |detail| Some(Symptom::LinkLost { peer: Some(peer), detail });

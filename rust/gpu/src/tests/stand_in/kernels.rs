@@ -46,6 +46,7 @@ pub fn reduce(op: ReduceOp, inputs: &[Vec<u8>]) -> Vec<u8> {
         match op {
             ReduceOp::Sum => values.sum(),
             ReduceOp::Avg => values.sum::<f32>() / inputs.len() as f32,
+            ReduceOp::Product => values.product(),
             ReduceOp::Max => values.fold(f32::MIN, f32::max),
             _ => unimplemented!("no test uses {op}"),
         }
