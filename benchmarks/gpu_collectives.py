@@ -26,6 +26,7 @@ SIZES = (8 << 10, 1 << 20, 64 << 20)
 NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv")
 ROWS, WIDTH = (1, 8, 32, 64), 8192
 TURNS = 3
+PARTS = ("nccl", "product", "norm", "host")
 
 
 def say(label, cells):
@@ -138,10 +139,7 @@ def beside_copies(ours):
                 cell(*compare(prepare(name, size, ours), partial(together, down, up, side)))
             )
         say(name, cells)
-    comm, tensor = (
-        rsccl.Communicator.of(ours),
-        torch.randn(SIZES[-1] // 2, device="cuda").bfloat16(),
-    )
+    comm, tensor = rsccl.Communicator.of(ours), torch.randn(SIZES[-1] // 2).bfloat16().cuda()
     runs = (partial(comm.all_reduce, tensor, dist.ReduceOp.AVG, algo=it) for it in ("int8", "auto"))
     say("int8 / plain", ["", cell(*compare(*runs))])
 
@@ -151,14 +149,18 @@ def run_rank(rank, args):
     dist.init_process_group("gloo")
     say(f"{args.ranks} ranks on one {torch.cuda.get_device_name()}, microseconds a call", [])
     ours, theirs = (dist.new_group(backend=name) for name in ("rsccl", "nccl"))
-    beside_nccl(ours, theirs)
-    beside_a_product(ours, theirs)
-    fused_norm(rsccl.Communicator.of(ours))
+    if "nccl" in args.parts:
+        beside_nccl(ours, theirs)
+    if "product" in args.parts:
+        beside_a_product(ours, theirs)
+    if "norm" in args.parts:
+        fused_norm(rsccl.Communicator.of(ours))
     # A link lives until the driver has let go of its graphs, and would crowd the next one.
     time.sleep(0.2)
     dist.destroy_process_group(ours)
-    options = rsccl.Options(local_transport="host")
-    beside_copies(dist.new_group(backend="rsccl", pg_options=options))
+    if "host" in args.parts:
+        options = rsccl.Options(local_transport="host")
+        beside_copies(dist.new_group(backend="rsccl", pg_options=options))
     dist.barrier()
     dist.destroy_process_group()
 
@@ -166,6 +168,7 @@ def run_rank(rank, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2, choices=range(2, 9))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("nccl", metavar="PATH")
     args = parser.parse_args()
     if _launcher.gpu_count() == 0:
@@ -174,6 +177,8 @@ def main():
     blocks = "24" if args.ranks <= 4 else "12"
     sharing = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
     os.environ.update(sharing, LD_PRELOAD=args.nccl, NCCL_MAX_CTAS=blocks)
+    # Replays never overlap here, so NCCL is spared the events that would order them.
+    os.environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "0")
     args.mps = True
     _launcher.start_ranks(run_rank, args)
 

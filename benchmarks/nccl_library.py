@@ -93,6 +93,8 @@ def run_rank(rank, args):
         os.environ.update(
             NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0", NCCL_MAX_CTAS=blocks
         )
+        # Replays never overlap here, so NCCL is spared the events that would order them.
+        os.environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "0")
     torch.cuda.set_device(0)
     dist.init_process_group("gloo")
     paths = {"rsccl": rsccl.nccl.library_path(), "nccl": "libnccl.so.2"}
