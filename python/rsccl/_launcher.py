@@ -19,8 +19,8 @@ import torch.multiprocessing
 
 LOOPBACK = "127.0.0.1"
 MPS_CONTROL = "nvidia-cuda-mps-control"
-# Where Linux's `tcp_info` counts the bytes that the peer has acknowledged.
-BYTES_ACKED = struct.Struct("=120xQ")
+# Where Linux's `tcp_info` counts the bytes that were sent, and those of them that were repeats.
+BYTE_COUNTS = struct.Struct("=200xQQ")
 
 
 def gpu_count() -> int:
@@ -97,8 +97,9 @@ def bytes_sent() -> int:
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             connection = socket.socket(fileno=int(name))
             stack.callback(connection.detach)
-            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, BYTES_ACKED.size)
-            total += BYTES_ACKED.unpack(info)[0]
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, BYTE_COUNTS.size)
+            sent, repeated = BYTE_COUNTS.unpack(info)
+            total += sent - repeated
     return total
 
 

@@ -95,7 +95,8 @@ def _compiled(me, backend):
         return x, residual
 
     inputs, before, weight = operands(me, (3, 64), torch.bfloat16)
-    return is_right(*layer(inputs[me.rank], before, weight), inputs * 2, before, weight)
+    # Torch 2.16's Inductor would take the clone of a view from the start of its storage.
+    return is_right(*layer(inputs[me.rank], before.clone(), weight), inputs * 2, before, weight)
 
 
 def test_it_works_under_torch_compile(ranks, device):

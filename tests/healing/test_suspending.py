@@ -111,6 +111,8 @@ def _replay_across_sleep(me, link):
         del graph
         comm.suspend()
         if link == "peer":
+            # An abort would fail a rank that is still suspending.
+            dist.barrier(me.group("gloo"))
             comm.abort()
     return (awake - before) / 2 / MIB, (asleep - before) / 2 / MIB, stats
 
