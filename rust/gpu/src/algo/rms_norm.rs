@@ -115,7 +115,7 @@ impl Algorithm for SumRmsNorm {
         let [input, output] = [&op.input, &op.output].map(|side| side.whole().addr);
         let unaligned =
             input | output | norm.residual | norm.weight | (norm.width * op.dtype.size());
-        let entry = match (is_packed, unaligned % 16 == 0) {
+        let entry = match (is_packed, unaligned.is_multiple_of(16)) {
             (true, true) => c"sum_rms_norm_packets",
             (true, false) => c"sum_rms_norm_packets_unaligned",
             (false, true) => c"sum_rms_norm",

@@ -5,7 +5,7 @@ use super::context::Config;
 use super::state::{Channel, Connection, Origin};
 use super::teardown;
 use crate::algo::Selector;
-use crate::bootstrap::Topology;
+use crate::bootstrap::{LinkKind, Topology};
 use crate::link::{Links, NcclLink, PeerLink, TcpLink};
 use rsccl_core::Result;
 use std::sync::Arc;
@@ -48,6 +48,9 @@ fn connect(channel: &Channel, origin: &Origin) -> Result<()> {
     let topology = channel.topology.get_or_init(|| topology);
     if pair.is_none() {
         tracing::debug!("CUDA tensors move over {topology}");
+        if topology.host.as_deref().unwrap_or(topology).uses(LinkKind::Mailboxes) {
+            teardown::await_frees(channel);
+        }
     }
     let selector = Selector::agree(&bootstrap, topology, deterministic, paths.local)?;
     let selector = channel.selector.get_or_init(|| selector);

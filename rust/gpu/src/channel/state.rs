@@ -56,6 +56,8 @@ pub struct Channel {
     pub(super) warm_up_stream: OnceLock<Result<Pooled<Stream>>>,
     /// How many collectives it has run as sends and receives.
     pub made_of_transfers: AtomicU64,
+    /// How many threads are ending it.
+    pub(super) teardowns: AtomicU64,
     pub in_flight: InFlight,
     pub replays: Replays,
 }
@@ -88,6 +90,7 @@ impl Channel {
             inputs_ready: device.event(false)?,
             warm_up_stream: OnceLock::new(),
             made_of_transfers: AtomicU64::default(),
+            teardowns: AtomicU64::default(),
             in_flight: InFlight::default(),
             replays: Replays::new(device),
             stream,

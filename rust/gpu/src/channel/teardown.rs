@@ -12,6 +12,8 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+/// How long aborted kernels get to leave the GPU, and NCCL to free a communicator.
+pub const TEARDOWN_LIMIT: Duration = Duration::from_secs(10);
 /// How long a call that is inside NCCL gets to leave before it is told to give up.
 const LAUNCH_GRACE: Duration = Duration::from_millis(100);
 const GRAPH_POLL: Duration = Duration::from_millis(50);
@@ -33,9 +35,7 @@ pub(super) fn enrol(channel: &Arc<Channel>) {
 /// Freeing waits for the whole device, and the driver holds up other threads' calls meanwhile.
 /// Without NCCL it takes such calls to cancel a stuck stream, so that has to come first.
 fn await_streams_without_nccl(freed: &Channel) {
-    let channels: Vec<_> = CHANNELS.lock().iter().filter_map(Weak::upgrade).collect();
-    let is_neighbour = |it: &&Arc<Channel>| std::ptr::eq(it.member.device, freed.member.device);
-    for other in channels.iter().filter(is_neighbour).filter(|it| it.lacks_nccl()) {
+    for other in on_device_of(freed).iter().filter(|it| it.lacks_nccl()) {
         let launched = other.in_flight.launched();
         poll_for(Duration::MAX, || {
             let is_stuck_in_replay =
@@ -43,6 +43,19 @@ fn await_streams_without_nccl(freed: &Channel) {
             other.retire().is_err() || other.in_flight.removed() >= launched && !is_stuck_in_replay
         });
     }
+}
+
+/// The other way round: mailboxes must not begin to wait while a free is under way.
+pub(super) fn await_frees(connecting: &Channel) {
+    let is_freeing =
+        |it: &Arc<Channel>| it.teardowns.load(SeqCst) > 0 && !it.replays.any_graph_lives();
+    poll_for(TEARDOWN_LIMIT, || !on_device_of(connecting).iter().any(is_freeing));
+}
+
+fn on_device_of(channel: &Channel) -> Vec<Arc<Channel>> {
+    let mut channels: Vec<_> = CHANNELS.lock().iter().filter_map(Weak::upgrade).collect();
+    channels.retain(|it| std::ptr::eq(it.member.device, channel.member.device));
+    channels
 }
 
 /// Waits up to `limit` for communicators that are being freed, and frees no more after that.
@@ -61,10 +74,12 @@ pub enum Ending {
 
 pub fn spawn(channel: &Arc<Channel>, ending: Ending) -> Option<JoinHandle<()>> {
     let channel = channel.clone();
+    channel.teardowns.fetch_add(1, SeqCst);
     let run = move || {
         if let Err(error) = end(&channel, ending) {
             tracing::debug!("could not free a communicator: {error}");
         }
+        channel.teardowns.fetch_sub(1, SeqCst);
     };
     // The group has ended already, so a panic has nothing left to fail.
     rsccl_os::thread::spawn("teardown", run, drop).ok()

@@ -101,6 +101,21 @@ fn a_communicator_is_freed_once_and_only_after_a_blocked_call_has_left_it() {
 }
 
 #[test]
+fn mailboxes_open_only_once_an_earlier_group_is_freed() {
+    let job = Job::new(Layout::SharedGpu, 2);
+    let alone = job.subgroup(&[0]).ranks.remove(0);
+    alone.all_reduce();
+    assert!(alone.transport.settle(TIMEOUT, true, &|| false));
+    alone.hold("destroy");
+    alone.transport.begin_to_destroy();
+    let channels = job.each(|me| me.transport.channels.get(0, None).unwrap());
+    assert!(!poll_for(Duration::from_millis(200), || !channels[0].is_connecting()));
+    alone.release("destroy");
+    job.each(|me| me.all_reduce());
+    assert_eq!(job.finish(), Ok(()));
+}
+
+#[test]
 fn a_connection_that_never_comes_times_out_and_is_freed_if_it_comes_late() {
     let (me, soon) = (Job::alone(&["connect"]), Duration::from_millis(10));
     let error = me.try_submit(&[me.op(Kind::AllReduce, None)], Mode::Inline, soon).err().unwrap();

@@ -1,15 +1,13 @@
 //! How a group's GPU work is watched and ended.
 
 use super::routing::Transport;
-use crate::channel::{Channel, Ending, teardown};
+use crate::channel::teardown::{self, TEARDOWN_LIMIT};
+use crate::channel::{Channel, Ending};
 use crate::device::{poll_for, poll_until};
 use rsccl_core::{Error, ErrorKind, Interrupt, Symptom};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
-
-/// How long aborted kernels get to leave the GPU, and NCCL to free a communicator.
-const TEARDOWN_LIMIT: Duration = Duration::from_secs(10);
 
 const MARKER_GRACE: Duration = Duration::from_millis(20);
 /// How long the other ranks get to hear of a failure.

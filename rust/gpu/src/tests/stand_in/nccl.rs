@@ -298,6 +298,7 @@ impl Nccl for Process {
     }
 
     fn destroy(&self, _: Comm) -> Result<()> {
+        poll_for(Duration::MAX, || !self.gpu.paused().held.contains("destroy"));
         self.gpu.paused().destroyed += 1;
         Ok(())
     }
