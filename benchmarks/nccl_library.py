@@ -52,7 +52,12 @@ def all_reduce(clients, size):
         result.zero_()
         if not torch.equal(run(), pattern * sum(range(dist.get_world_size() + 1))):
             sys.exit(f"{name} gave a wrong sum")
-    timers = {name: Timer(run, False, given.device, 0.01) for name, run in calls.items()}
+    # Looking the stream up takes longer than a small call.
+    arguments = given, result, dist.ReduceOp.SUM, torch.cuda.current_stream()
+    timers = {
+        name: Timer(partial(client.all_reduce, *arguments), False, given.device, 0.01)
+        for name, client in clients.items()
+    }
     eager = medians({name: lambda timer=timer: timer.turn()[0] for name, timer in timers.items()})
     report(f"{size >> 10} KiB, eager, us", eager, 1e6)
     replayed = medians({name: Replay(run, 0.005).turn for name, run in calls.items()})

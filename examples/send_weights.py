@@ -19,7 +19,8 @@ from torch.nn.functional import mse_loss
 
 import rsccl.nccl
 
-NCCL_UINT8 = 1
+# With its real type, a tensor can be compressed on the way.
+NCCL_TYPES = {torch.int64: 4, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
 
 
 class UniqueId(ctypes.Structure):
@@ -49,7 +50,7 @@ class WeightChannel:
         """Gives every server the trainer's weights, in order on the current stream."""
         stream = torch.cuda.current_stream()
         for tensor in model.state_dict().values():
-            data = c_void_p(tensor.data_ptr()), c_size_t(tensor.nbytes), NCCL_UINT8
+            data = c_void_p(tensor.data_ptr()), c_size_t(tensor.numel()), NCCL_TYPES[tensor.dtype]
             self.call("ncclBcast", *data, 0, self.comm, c_void_p(stream.cuda_stream))
         # A stream that waits for a dead rank never ends, so ask instead of synchronizing.
         state = ctypes.c_int()

@@ -2,6 +2,7 @@
 // small numbers, which nothing follows.
 
 #include <arpa/inet.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/prctl.h>
@@ -20,6 +21,7 @@ ncclResult_t ncclCommGetUniqueId(ncclComm_t, ncclUniqueId*);
 ncclResult_t ncclCommGrow(ncclComm_t, int, const ncclUniqueId*, int, ncclComm_t*, ncclConfig_t*);
 ncclResult_t ncclCommSuspend(ncclComm_t, int);
 ncclResult_t ncclCommResume(ncclComm_t);
+ncclResult_t ncclCommRevoke(ncclComm_t, int);
 ncclResult_t memory_statistic(ncclComm_t, int, long*) __asm__("ncclCommMemStats");
 
 #define AT(address) ((void*)(long)(address))
@@ -197,6 +199,9 @@ static void suspension(void) {
   OK(ncclCommSuspend(comm, 1));
   CHECK(memory_statistic(comm, 1, &is_suspended) == ncclSuccess && is_suspended == 1);
   FAILS(ncclBcast(AT(8), 1, ncclInt8, 0, comm, NULL), ncclInvalidUsage, "suspended");
+  void* registration = NULL;
+  OK(ncclCommRegister(comm, AT(8), 1, &registration));
+  NOTED("register among 2; ");
   OK(ncclCommResume(comm));
   CHECK(memory_statistic(comm, 1, &is_suspended) == ncclSuccess && is_suspended == 0);
   OK(ncclBcast(AT(8), 1, ncclInt8, 0, comm, NULL));
@@ -243,11 +248,20 @@ static void quiet_ends(void) {
   meet(comm);
   if (rank == 1) {
     OK(ncclCommAbort(comm));
+    while (stand_in_aborts == 0) {
+      usleep(1000);
+    }
   } else if (rank == 0) {
     usleep(500000);
     OK(ncclCommGetAsyncError(comm, &state));
     CHECK(state == ncclSuccess);
   }
+}
+
+static void* abort_soon(void* comm) {
+  usleep(100000);
+  OK(ncclCommAbort(comm));
+  return NULL;
 }
 
 static void absent_rank(void) {
@@ -260,10 +274,30 @@ static void absent_rank(void) {
   FAILS(ncclBcast(AT(8), 1, ncclInt8, 0, comm, NULL), ncclInvalidArgument, "still being made");
   OK(ncclCommAbort(comm));
 
+  OK(ncclGetUniqueId(&id));
+  OK(ncclGroupStart());
+  OK(ncclCommInitRankConfig(&comm, 2, id, 0, &config));
+  CHECK(ncclGroupEnd() == ncclInProgress);
+  OK(ncclCommAbort(comm));
+
+  pthread_t aborter;
+  OK(ncclCommGetUniqueId(alone, &id));
+  CHECK(!pthread_create(&aborter, NULL, abort_soon, alone));
+  CHECK(ncclCommGrow(alone, 2, &id, -1, &comm, NULL) != ncclSuccess && comm == NULL);
+  CHECK(!pthread_join(aborter, NULL));
+
   setenv("RSCCL_NCCL_TIMEOUT", "0.2", 1);
   OK(ncclGetUniqueId(&id));
   FAILS(ncclCommInitRank(&comm, 2, id, 0), 8, "rank 1 did not join");
   CHECK(comm == NULL);
+}
+
+static void revocation(void) {
+  ncclComm_t comm;
+  OK(ncclCommInitRankScalable(&comm, size, rank, 1, &id, NULL));
+  OK(ncclCommRevoke(comm, 0));
+  CHECK(ncclBcast(AT(8), 1, ncclInt8, 0, comm, NULL) != ncclSuccess);
+  OK(ncclCommDestroy(comm));
 }
 
 static void different_sizes(void) {
@@ -306,7 +340,7 @@ static const struct {
     CASE(collectives, 2), CASE(groups, 2),          CASE(one_thread_for_all, 1),
     CASE(dead_rank, 3),   CASE(mismatched_rank, 3), CASE(split_shrink_and_grow, 3),
     CASE(quiet_ends, 3),  CASE(absent_rank, 1),     CASE(different_sizes, 2),
-    CASE(real_peer, 3),   CASE(suspension, 2),
+    CASE(real_peer, 3),   CASE(suspension, 2),      CASE(revocation, 1),
 };
 
 int main(int count, char** arguments) {

@@ -96,7 +96,7 @@ impl Epoch {
         self.cpu.close(CLOSING_GRACE);
         self.member.leave();
         self.borrowers.recall();
-        if !(is_settled && is_sound()) {
+        if !(is_settled && is_sound()) || closing == Closing::Discard {
             if let Some(failure) = self.member.failure() {
                 self.end_process_if_stuck(failure);
             }

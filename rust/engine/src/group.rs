@@ -199,6 +199,11 @@ impl Group {
         self.end(Closing::Destroy);
     }
 
+    /// The same, and it ends the waits of graphs that have yet to reach their calls.
+    pub fn discard(&self) {
+        self.end(Closing::Discard);
+    }
+
     /// Fails the group on every rank, without waiting for pending work. It can still be shrunk or
     /// re-formed.
     pub fn abort(&self) {
@@ -207,7 +212,7 @@ impl Group {
 
     fn end(&self, closing: Closing) {
         // First, so that an epoch which takes over just now is ended by the thread that made it.
-        self.lasting.is_destroyed.fetch_or(closing == Closing::Destroy, SeqCst);
+        self.lasting.is_destroyed.fetch_or(closing != Closing::Replace, SeqCst);
         self.lasting.endings.fetch_add(1, SeqCst);
         let epoch = self.epoch();
         if !epoch.process.is_current() {

@@ -19,6 +19,7 @@ pub struct Communicator {
     pub reductions: Reductions,
     /// The program has stopped it, so that is no error.
     pub is_revoked: AtomicBool,
+    real: Result<Comm>,
 }
 
 impl Communicator {
@@ -26,15 +27,20 @@ impl Communicator {
     pub fn connect(group: Group, gpu: Gpu, key: u64, settings: Settings) -> Result<Self> {
         group.prepare_gpu(gpu.ordinal())?;
         let (reductions, is_revoked) = Default::default();
-        Ok(Self { group, gpu, key, settings, reductions, is_revoked })
+        let real = match group.connect_gpu(gpu.ordinal()) {
+            Err(error) if error.kind != ErrorKind::Unsupported => return Err(error.into()),
+            found => found.map_err(Into::into),
+        };
+        Ok(Self { group, gpu, key, settings, reductions, is_revoked, real })
     }
 
     /// The real NCCL's communicator of the same ranks. The inner error says why there is none.
     pub fn real(&self) -> Result<Result<Comm>> {
-        match self.group.connect_gpu(self.gpu.ordinal()) {
-            Err(error) if error.kind != ErrorKind::Unsupported => Err(error.into()),
-            found => Ok(found.map_err(Into::into)),
+        // A suspended communicator still holds registrations, which the program may end.
+        if !self.group.is_usable() {
+            self.group.connect_gpu(self.gpu.ordinal())?;
         }
+        Ok(self.real.clone())
     }
 
     /// `statistic` is an `ncclCommMemStat_t`.

@@ -11,9 +11,6 @@ use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, mpsc};
 
-/// `cudaStreamPerThread`.
-const PER_THREAD_STREAM: Stream = Stream(2);
-
 /// Something that may wait for other ranks, such as making a communicator.
 type Job = Box<dyn FnOnce() -> Result + Send>;
 type Launch = (Arc<Communicator>, Batch);
@@ -28,6 +25,10 @@ struct Open {
     failure: Option<Failure>,
     /// Whether the real NCCL has a group open for it.
     is_real_too: bool,
+    /// Those that have calls in that one.
+    passed_on: Vec<Arc<Communicator>>,
+    /// Whether it has a non-blocking init.
+    is_in_progress: bool,
 }
 
 thread_local! {
@@ -43,8 +44,9 @@ pub fn start() {
     with_open(|open| open.get_or_insert_default().depth += 1);
 }
 
-pub fn is_open() -> bool {
-    with_open(|open| open.is_some())
+/// What a non-blocking init returns. Within a group, NCCL says so only at the end.
+pub fn in_progress() -> Result {
+    with_open(|open| open.as_mut().map(|it| it.is_in_progress = true).ok_or(Failure::IN_PROGRESS))
 }
 
 pub fn end() -> Result {
@@ -56,7 +58,8 @@ pub fn end() -> Result {
     }
     let launched = launch(open.launches);
     let ran = side_by_side(open.jobs.into_iter().map(|(_, jobs)| jobs).collect());
-    launched.and(ran).and(real)
+    launched.and(ran).and(real)?;
+    if open.is_in_progress { Err(Failure::IN_PROGRESS) } else { Ok(()) }
 }
 
 /// Ends the group without running it. Only the real NCCL can `simulate` its calls.
@@ -98,11 +101,12 @@ pub fn member(call: impl FnOnce() -> Result) -> Result {
 }
 
 /// Comes before such a call goes to the real NCCL.
-pub fn include_real() -> Result {
+pub fn include_real(own: Option<&Arc<Communicator>>) -> Result {
     if with_open(|open| open.as_ref().is_some_and(|open| !open.is_real_too)) {
         real!(ncclGroupStart())?;
         with_open(|open| open.iter_mut().for_each(|open| open.is_real_too = true));
     }
+    with_open(|open| open.iter_mut().for_each(|open| open.passed_on.extend(own.cloned())));
     Ok(())
 }
 
@@ -154,7 +158,7 @@ fn launch(mut launches: Vec<Launch>) -> Result {
         }
     }
     let mut elsewhere = threads.iter().skip(1).flatten();
-    if elsewhere.any(|(_, batch)| batch.streams.contains(&PER_THREAD_STREAM)) {
+    if elsewhere.any(|(_, batch)| batch.streams.contains(&Stream::PER_THREAD)) {
         return Err(Failure::usage(
             "a group of calls on several GPUs cannot use cudaStreamPerThread",
         ));

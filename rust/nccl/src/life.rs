@@ -19,6 +19,8 @@ const SHRINK_ABORT: c_int = 1;
 /// A communicator that is yet to be made.
 struct Plan {
     handle: &'static Handle,
+    /// The program can abort only this one until it has the new handle.
+    parent: Option<&'static Handle>,
     gpu: Gpu,
     settings: Settings,
 }
@@ -26,24 +28,36 @@ struct Plan {
 impl Plan {
     fn new(device: Option<i32>, settings: Settings) -> Result<Self> {
         let no_gpu = |error| Failure::new(Status::UNHANDLED_CUDA_ERROR, error);
-        Ok(Self { gpu: Gpu::open(device).map_err(no_gpu)?, handle: Handle::joining(), settings })
+        Ok(Self {
+            gpu: Gpu::open(device).map_err(no_gpu)?,
+            handle: Handle::joining(),
+            parent: None,
+            settings,
+        })
     }
 
     /// For a communicator on the GPU of `parent`, and with its settings unless others are given.
-    fn under(parent: &Communicator, config: In<Config>) -> Result<Self> {
-        Self::new(Some(parent.gpu.ordinal()), parent.settings.clone().with(config)?)
+    fn under(parent: &'static Handle, config: In<Config>) -> Result<Self> {
+        let own = parent.get()?;
+        let plan = Self::new(Some(own.gpu.ordinal()), own.settings.clone().with(config)?)?;
+        Ok(Self { parent: Some(parent), ..plan })
+    }
+
+    fn is_called_off(&self) -> impl Fn() -> bool + Copy + use<> {
+        let Self { handle, parent, .. } = *self;
+        move || handle.is_destroyed() || parent.is_some_and(Handle::is_destroyed)
     }
 
     fn join(self, id: Id, place: (Rank, Vec<Rank>)) -> Result {
-        let (handle, Settings { engine, timeout, .. }) = (self.handle, self.settings.clone());
-        let group = meeting::join(id, place, (engine, timeout), move || handle.is_destroyed());
+        let Settings { engine, timeout, .. } = self.settings.clone();
+        let group = meeting::join(id, place, (engine, timeout), self.is_called_off());
         self.connect(group.map_err(Into::into), id.key)
     }
 
     fn connect(self, group: Result<Group>, key: u64) -> Result {
-        let Self { handle, gpu, settings } = self;
+        let (is_called_off, Self { handle, gpu, settings, .. }) = (self.is_called_off(), self);
         let connect = || Communicator::connect(group?, gpu, key, settings);
-        let connected = stoppable(|| handle.is_destroyed(), connect);
+        let connected = stoppable(is_called_off, connect);
         process::leave_at_exit();
         handle.settle(connected)
     }
@@ -77,8 +91,7 @@ pub fn init(
     }
     let on_panic = |error| drop(handle.settle(Err(Failure::new(Status::INTERNAL_ERROR, error))));
     rsccl_os::thread::spawn("init", move || drop(plan.join(id, place)), on_panic)?;
-    // Within a group, NCCL says so only at the end.
-    if grouping::is_open() { Ok(()) } else { Err(Failure::IN_PROGRESS) }
+    grouping::in_progress()
 }
 
 pub fn init_all(out: Out<Comm>, count: c_int, devices: In<c_int>) -> Result {
@@ -118,7 +131,7 @@ pub fn split(
         return Err(Failure::argument(format_args!("the color {color} is negative")));
     }
     let own = parent.get()?;
-    let plan = (color != NO_COLOR).then(|| Plan::under(&own, config)).transpose()?;
+    let plan = (color != NO_COLOR).then(|| Plan::under(parent, config)).transpose()?;
     grouping::run(parent, move || {
         let group = &own.group;
         let mut wishes = vec![0; 2 * group.size()];
@@ -146,12 +159,13 @@ pub fn shrink(
     let own = parent.get()?;
     let size = own.group.size() as c_int;
     let excluded = excluded.into_iter().map(|rank| Ok(place(rank, size)?.0));
-    let (excluded, plan) = (excluded.collect::<Result<Vec<_>>>()?, Plan::under(&own, config)?);
+    let (excluded, plan) = (excluded.collect::<Result<Vec<_>>>()?, Plan::under(parent, config)?);
     grouping::run(parent, move || {
         // Its ranks would otherwise have the key of their parent's.
         let key = excluded.iter().fold(!own.key, |key, rank| key ^ 1u64.rotate_left(*rank as u32));
         let (handle, Settings { engine, timeout, .. }) = (plan.handle, plan.settings.clone());
-        let group = own.group.shrink_with(&excluded, timeout, engine);
+        let shrink = || own.group.shrink_with(&excluded, timeout, engine);
+        let group = stoppable(plan.is_called_off(), shrink);
         // Until now the survivors had to find each other at the parent's addresses.
         if flags & SHRINK_ABORT != 0 {
             stop(&own);
@@ -176,7 +190,7 @@ pub fn grow(
         return Err(Failure::argument(message));
     }
     let (id, place) = (id.get(), place(own.group.rank() as c_int, size)?);
-    let plan = Plan::under(&own, config)?;
+    let plan = Plan::under(parent, config)?;
     grouping::run(parent, move || {
         let id = share_ids(&own.group, id)?.into_iter().find(|id| id.0 != [0; 128]);
         let id = id.ok_or_else(|| Failure::argument("no rank has given the unique id"))?;
@@ -206,7 +220,7 @@ pub fn abort(handle: &'static Handle) -> Result {
         // Programs also abort at a normal end, and that must not fail a peer's last call. Any other
         // holder of the communicator is a call that is waiting.
         match Arc::strong_count(&own) == 1 && own.group.is_gpu_idle() {
-            true => own.group.close(),
+            true => own.group.discard(),
             false => own.group.abort(),
         }
         Ok(())

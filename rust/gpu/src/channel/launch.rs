@@ -43,6 +43,10 @@ impl Channel {
             None => End::Marked(device.event(false)?.into()),
         };
         match end {
+            // A later mark would be a barrier between the streams that follow the default one.
+            _ if request.caller != Stream::DEFAULT && request.capture.is_none() => {
+                device.marker.flush()?
+            }
             _ if stream != Stream::DEFAULT => {}
             End::Unmarked => device.marker.precede(self, request.timeout)?,
             _ => device.marker.flush()?,

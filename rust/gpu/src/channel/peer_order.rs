@@ -46,7 +46,8 @@ impl PeerOrder {
     ) -> Result<()> {
         let (cuda, mut state) = (self.device.cuda, self.state.lock());
         let may_meet_replays = any_graph_lives && self.orders_replays;
-        if may_meet_replays || state.last.is_some_and(|last| last != stream) {
+        let may_differ = |last| last != stream || stream == Stream::PER_THREAD;
+        if may_meet_replays || state.last.is_some_and(may_differ) {
             self.record_last(&mut state)?;
             cuda.wait(stream, self.ended.get())?;
         }

@@ -14,6 +14,8 @@ pub struct Stream(pub usize);
 impl Stream {
     /// The legacy default stream.
     pub const DEFAULT: Self = Self(0);
+    /// `cudaStreamPerThread`, which is another stream on each thread.
+    pub const PER_THREAD: Self = Self(2);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

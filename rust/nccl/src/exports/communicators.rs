@@ -45,7 +45,7 @@ export! {
         member(|| match (Handle::of(comm), id.get().filter(is_rsccls)) {
             (Some(own), _) => life::grow(own, size, id, out, config),
             (None, Some(id)) if comm == 0 => life::init(out, size, id, rank, Some(config)),
-            _ => grouping::include_real().and_then(|()| real!(ncclCommGrow(
+            _ => grouping::include_real(None).and_then(|()| real!(ncclCommGrow(
                 comm: Comm, size: c_int, id: In<UniqueId>, rank: c_int, out: Out<Comm>,
                 config: In<Config>
             ))),
@@ -79,7 +79,7 @@ fn end(
     member(|| match Handle::of(comm) {
         Some(handle) => own(handle),
         None if comm == 0 => Ok(()),
-        None => grouping::include_real().and_then(|()| real()),
+        None => grouping::include_real(None).and_then(|()| real()),
     })
 }
 

@@ -18,8 +18,8 @@ macro_rules! collectives {
             grouped fn $twin($($arg: $type,)* config: Addr) $comm => |handle| match config {
                 0 => enqueue(handle, $call),
                 _ => {
-                    let $comm = real_of($comm)?;
-                    grouping::include_real()?;
+                    let ($comm, kept) = real_of($comm)?;
+                    grouping::include_real(kept.as_ref())?;
                     real!($twin($($arg: $type,)* config: Addr))
                 }
             };

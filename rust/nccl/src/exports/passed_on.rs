@@ -1,6 +1,6 @@
 //! What only the real NCCL does: its memory, one-sided calls, the device API and its parameters.
 
-use super::table::{export, own, real_of};
+use super::table::{Kept, export, own, real_of};
 use crate::failure::{self, Failure, Result};
 use crate::grouping::{include_real, member};
 use crate::pointers::{In, Out};
@@ -27,7 +27,7 @@ macro_rules! passed_on {
     ($(fn $name:ident($($arg:ident: $type:ty),*) $(on $comm:ident)?;)*) => {
         export! {$(
             fn $name($($arg: $type),*) {
-                $(let $comm = real_of($comm)?;)?
+                $(let ($comm, _kept) = real_of($comm)?;)?
                 real!($name($($arg: $type),*))
             }
         )*}
@@ -36,8 +36,8 @@ macro_rules! passed_on {
         export! {$(
             fn $name($($arg: $type),*) {
                 member(|| {
-                    let $comm = real_of($comm)?;
-                    include_real()?;
+                    let ($comm, kept) = real_of($comm)?;
+                    include_real(kept.as_ref())?;
                     real!($name($($arg: $type),*))
                 })
             }
@@ -49,7 +49,7 @@ macro_rules! passed_on {
         unsafe extern "C" fn $name($($arg: $type),*) -> $result {
             let mut result = None;
             let _ = failure::answer(stringify!($name), || {
-                $(let $comm = real_of($comm)?;)?
+                $(let ($comm, _kept) = real_of($comm)?;)?
                 real_value!($name($($arg: $type),*) -> $result).map(|value| result = Some(value))
             });
             result.unwrap_or_default()
@@ -59,12 +59,14 @@ macro_rules! passed_on {
 
 /// A registration only speeds up the real NCCL. Where that has no part in a communicator the handle
 /// is null, as it is in NCCL where a registration cannot be used.
-fn registrar(comm: Comm) -> Result<Option<Comm>> {
-    own(comm)?.map_or(Ok(Some(comm)), |handle| Ok(handle.get()?.real()?.ok()))
+fn registrar(comm: Comm) -> Result<Option<(Comm, Kept)>> {
+    let Some(handle) = own(comm)? else { return Ok(Some((comm, None))) };
+    let own = handle.get()?;
+    Ok(own.real()?.ok().map(|real| (real, Some(own))))
 }
 
 /// A communicator that has ended took its registrations with it.
-fn deregistrar(comm: Comm) -> Result<Option<Comm>> {
+fn deregistrar(comm: Comm) -> Result<Option<(Comm, Kept)>> {
     match own(comm)? {
         Some(handle) if !handle.get()?.group.is_usable() => Ok(None),
         _ => registrar(comm),
@@ -73,18 +75,19 @@ fn deregistrar(comm: Comm) -> Result<Option<Comm>> {
 
 export! {
     fn ncclCommRegister(comm: Comm, at: Addr, bytes: usize, handle: Out<Addr>) {
-        let Some(comm) = registrar(comm)? else { return handle.set(0) };
+        let Some((comm, _kept)) = registrar(comm)? else { return handle.set(0) };
         real!(ncclCommRegister(comm: Comm, at: Addr, bytes: usize, handle: Out<Addr>))
     }
 
     fn ncclCommDeregister(comm: Comm, handle: Addr) {
-        deregistrar(comm)?.map_or(Ok(()), |comm| real!(ncclCommDeregister(comm: Comm, handle: Addr)))
+        let Some((comm, _kept)) = deregistrar(comm)? else { return Ok(()) };
+        real!(ncclCommDeregister(comm: Comm, handle: Addr))
     }
 
     fn ncclCommWindowRegister(comm: Comm, at: Addr, bytes: usize, window: Out<Addr>, flags: c_int) {
         member(|| {
-            let Some(comm) = registrar(comm)? else { return window.set(0) };
-            include_real()?;
+            let Some((comm, kept)) = registrar(comm)? else { return window.set(0) };
+            include_real(kept.as_ref())?;
             real!(ncclCommWindowRegister(
                 comm: Comm, at: Addr, bytes: usize, window: Out<Addr>, flags: c_int
             ))
@@ -92,7 +95,7 @@ export! {
     }
 
     fn ncclCommWindowDeregister(comm: Comm, window: Addr) {
-        let Some(comm) = deregistrar(comm)? else { return Ok(()) };
+        let Some((comm, _kept)) = deregistrar(comm)? else { return Ok(()) };
         real!(ncclCommWindowDeregister(comm: Comm, window: Addr))
     }
 

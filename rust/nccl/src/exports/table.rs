@@ -1,8 +1,10 @@
 //! The forms that an exported function takes.
 
+use crate::communicator::Communicator;
 use crate::failure::{Failure, Result};
 use crate::handle::Handle;
 use rsccl_nccl_sys::Comm;
+use std::sync::Arc;
 
 /// Functions whose body gives a `Result`.
 macro_rules! export {
@@ -33,7 +35,7 @@ macro_rules! served {
                 $crate::grouping::member(|| match $crate::exports::table::own($comm)? {
                     Some($handle) => $body,
                     None => {
-                        $crate::grouping::include_real()?;
+                        $crate::grouping::include_real(None)?;
                         $crate::real::real!($name($($arg: $type),*))
                     }
                 })
@@ -53,7 +55,11 @@ pub fn own(comm: Comm) -> Result<Option<&'static Handle>> {
     }
 }
 
+/// While it is held, an abort knows that a call is under way.
+pub type Kept = Option<Arc<Communicator>>;
+
 /// The real NCCL's communicator for a call that only it can serve.
-pub fn real_of(comm: Comm) -> Result<Comm> {
-    own(comm)?.map_or(Ok(comm), |handle| handle.get()?.real()?)
+pub fn real_of(comm: Comm) -> Result<(Comm, Kept)> {
+    let kept = own(comm)?.map(Handle::get).transpose()?;
+    Ok((kept.as_ref().map_or(Ok(comm), |own| own.real()?)?, kept))
 }
