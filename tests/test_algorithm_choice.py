@@ -73,7 +73,7 @@ def test_saving_a_table_keeps_those_of_other_hardware(tmp_path):
 
 def test_tune_does_not_overwrite_a_file_that_it_cannot_read(tmp_path):
     path = tmp_path / "tuning.json"
-    path.write_text('{"version": 2}')
+    path.write_text('{"version": 3}')
     refused = python("-m", "rsccl", "tune", f"--output={path}", check=False)
-    assert (refused.returncode, path.read_text()) == (1, '{"version": 2}')
-    assert "its version is 2" in refused.stderr
+    assert (refused.returncode, path.read_text()) == (1, '{"version": 3}')
+    assert "its version is 3" in refused.stderr

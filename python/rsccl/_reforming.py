@@ -1,5 +1,6 @@
 """Gives a backend other members, and tells all in Python that has noted its rank and size."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Sequence, Set
 from datetime import timedelta
@@ -40,13 +41,14 @@ def reform(
     if group is not None:
         backend._lend_place(group)
         c10d._world.pg_group_ranks[group] = {it: rank for rank, it in enumerate(global_ranks)}
-        # NCCL's handles and registered pools belong to the old members.
-        attached = _attachments.of(group)
-        for key in [key for key, kept in attached.items() if kept not in followers]:
-            attached.pop(key).close()
     for follower in list(followers):
         if follower._backend is backend:
             follower._take_place(global_ranks)
+    # NCCL's handles and registered pools belong to the old members, who may be dead.
+    attached = {} if group is None else _attachments.of(group)
+    for key in [key for key, kept in attached.items() if kept not in followers]:
+        with contextlib.suppress(dist.DistBackendError):
+            attached.pop(key).close()
 
 
 def failure_of(backend: native.Backend) -> Exception | None:

@@ -61,8 +61,12 @@ class Job:
         modules = list(torch.nn.ModuleList(parts).modules())
         models = _ddp_models(modules)
         lost: list[int] | None = []
+        buffers: Buffers | None = None
         failures, members = 0, self._roster.formed.handles
         while lost is None or self._roster.meet(lost):
+            # Not before the meeting, which waits until the failed step has left the GPU.
+            if buffers is not None:
+                buffers.restore()
             buffers = None
             try:
                 if lost is not None:
@@ -76,15 +80,13 @@ class Job:
                 failures = failures + 1 if members == self._roster.formed.handles else 1
                 if failure is None or failures > _MOST_FAILURES_IN_A_ROW:
                     raise
-                if buffers is not None:
-                    buffers.restore()
                 _log.warning("step %d failed, so the workers meet again: %s", self.step, failure)
                 lost, members = native.lost_ranks(str(failure)), self._roster.formed.handles
                 continue
             if self.step >= steps:
                 # Every member has come this far, so none needs this one any more.
                 return self._roster.finish()
-            failures, lost = 0, [] if must_meet else None
+            failures, buffers, lost = 0, None, [] if must_meet else None
             self.step += 1
             yield self.step - 1
         if self.step < steps:

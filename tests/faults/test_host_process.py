@@ -147,6 +147,8 @@ def _use_a_subgroup_with(me, free):
         new_group(me, "scarce", [0, 1, 2])
         assert all_reduce(me, group="scarce") == 3
         dist.all_to_all_single(torch.empty(3), torch.ones(3), group=me.state["scarce"])
+        # A rank that has heard from both peers finishes, even if those cannot reach each other.
+        dist.barrier(me.state["scarce"])
     finally:
         for descriptor in taken:
             os.close(descriptor)

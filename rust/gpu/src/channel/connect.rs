@@ -50,6 +50,7 @@ fn connect(channel: &Channel, origin: &Origin) -> Result<()> {
         tracing::debug!("CUDA tensors move over {topology}");
         if topology.host.as_deref().unwrap_or(topology).uses(LinkKind::Mailboxes) {
             teardown::await_frees(channel);
+            keep_waiting()?;
         }
     }
     let selector = Selector::agree(&bootstrap, topology, deterministic, paths.local)?;

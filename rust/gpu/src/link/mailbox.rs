@@ -79,7 +79,7 @@ impl Mailboxes {
         let side = is_pair.then(|| Ok((member.device.stream(false)?, member.device.event(false)?)));
         let side = side.transpose()?;
         // Loading waits for the device, which must not be waiting for a peer by then.
-        for entry in [c"push", c"pull"] {
+        for entry in [c"push", c"pull", c"pull_and_reduce"] {
             member.device.kernels.load(kernel(entry, None, 1))?;
         }
         let region = Region::share(bootstrap, CONTROL_BYTES + total)??;
@@ -174,12 +174,13 @@ impl Link for Mailboxes {
     fn cancel(&self) -> Result<()> {
         let device = self.member.device;
         // Streams share the hardware's queues, and one that waits holds its queue up.
-        let streams = [true, true, false, false].map(|high_priority| device.stream(high_priority));
-        for stream in streams {
-            let stream = stream?;
+        let mut taken = Vec::new();
+        for high_priority in [true, true, false, false] {
+            let stream = device.stream(high_priority)?;
             for word in 0..2 * MOST_PEERS {
                 device.cuda.write_word(stream.get(), self.region.addr() + 4 * word, ABORTED)?;
             }
+            taken.push(stream);
         }
         Ok(())
     }
@@ -225,6 +226,8 @@ impl Link for Mailboxes {
                     }
                     self.cut(outgoing, owners, (bytes, 0), |owner| from + owner * stride);
                     plan.combine = Some(combine);
+                    // Behind the push's wait, loading could keep out the call that cancels it.
+                    device.kernels.load(kernel(c"pull_and_reduce", plan.combine, 1))?;
                 }
             }
             self.transfer(stream, &plan)?;

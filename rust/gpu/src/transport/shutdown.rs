@@ -96,7 +96,13 @@ impl Transport {
         let spawn = |channel| teardown::spawn(channel, Ending::Abort);
         // Nobody waits for the threads: NCCL frees only once the caller's graphs are gone.
         drop(channels.iter().map(spawn).collect::<Vec<_>>());
-        poll_for(TEARDOWN_LIMIT, || channels.iter().all(|c| c.retire().is_err() || !c.is_busy()));
+        let have_ended = || channels.iter().all(|c| c.retire().is_err() || !c.is_busy());
+        if !poll_for(TEARDOWN_LIMIT, have_ended) {
+            tracing::error!(
+                "a failed group's GPU work has not ended {TEARDOWN_LIMIT:?} after it was aborted, \
+                 so later work on that GPU may hang"
+            );
+        }
         self.abandon();
     }
 
