@@ -5,9 +5,7 @@ use crate::p2p::Transfers;
 use crate::peer_info::{PeerInfo, Placement, Sharing};
 use crate::progress::{ProgressEngine, note_local_ranks};
 use crate::reduce::Isa;
-use crate::shm::{
-    Doorbell, Landmark, Mapping, Offer, OwnDoorbell, RemoteMemory, ShmDomain, Topics,
-};
+use crate::shm::{Doorbell, Mapping, Offer, OwnDoorbell, ShmDomain, Topics};
 use crate::transport::Transport;
 use rsccl_core::schedule::{Layout, Schedule};
 use rsccl_core::{Compression, Error, ErrorKind, Interrupt, Result, Roster, Supervisor};
@@ -37,7 +35,6 @@ struct Opened {
     listener: Listener,
     offer: Option<Offer>,
     info: PeerInfo,
-    landmark: Landmark,
     compression: Compression,
 }
 
@@ -57,10 +54,8 @@ impl Opened {
         };
         let digest = blake3::hash(rsccl_net::machine_id().as_bytes());
         let machine = u64::from_le_bytes(*digest.as_bytes().first_chunk().expect("32 bytes"));
-        let landmark = Landmark::new();
-        let whereabouts = landmark.whereabouts();
-        let info = PeerInfo { machine, listener: listener.endpoint(), sharing, whereabouts };
-        Ok(Self { listener, offer, info, landmark, compression: config.compression })
+        let info = PeerInfo { machine, listener: listener.endpoint(), sharing };
+        Ok(Self { listener, offer, info, compression: config.compression })
     }
 }
 
@@ -89,7 +84,7 @@ impl Endpoint {
         interrupt: Interrupt,
     ) -> Result<Transport> {
         let placement = Placement::of(roster)?;
-        let Opened { listener, offer, landmark, compression, .. } = self.0?;
+        let Opened { listener, offer, compression, .. } = self.0?;
         let description = format!("{}\nreductions: {}", placement.describe(), Isa::best());
         note_local_ranks(placement.ranks_on_this_machine());
         let socket_ids = placement.socket_ids();
@@ -101,12 +96,9 @@ impl Endpoint {
             Some(offer) => offer.hand_over(roster, &socket_ids, layout, timeout, interrupt)?,
             None => {
                 let doorbell = OwnDoorbell::new(private(size_of::<Doorbell>())?);
-                (ShmDomain::new(layout, 0, vec![]), doorbell)
+                (ShmDomain { layout, me: 0, _mappings: vec![] }, doorbell)
             }
         };
-        let memory_of = |&rank: &usize| RemoteMemory::new(peers[rank].whereabouts);
-        domain.memories = topology.neighbours().iter().map(memory_of).collect();
-        domain._landmark = Some(landmark);
         let mut network = None;
         if topology.domains() > 1 {
             let scratch = private(Layout::SCRATCH_AREAS * domain.layout.sizes.scratch)?;

@@ -3,6 +3,7 @@
 use crate::prefetch;
 use crate::reduce::{Isa, Job, convert};
 use crate::shm::{Rounds, ShmDomain};
+use crate::streaming;
 use parking_lot::Mutex;
 use rsccl_core::quantized::Conversion;
 use rsccl_core::schedule::{
@@ -111,13 +112,13 @@ impl Fabric for HostFabric {
     fn copy(&mut self, to: usize, from: Span) {
         self.since_pause += from.len;
         // SAFETY: see `HostFabric`; schedules copy only between places that are apart.
-        unsafe { (to as *mut u8).copy_from_nonoverlapping(from.addr as _, from.len) };
+        unsafe { streaming::copy_plainly(to, from) };
     }
 
-    fn read_member(&mut self, member: usize, to: Span, from: usize) -> bool {
-        self.since_pause += to.len;
-        // SAFETY: see `HostFabric`.
-        unsafe { self.domain.memories[member].read(to, from) }
+    fn stream(&mut self, to: usize, from: Span) {
+        self.since_pause += from.len;
+        // SAFETY: as for `copy`.
+        unsafe { streaming::copy(to, from) };
     }
 
     fn store_word(&mut self, addr: usize, word: u64) {

@@ -11,6 +11,7 @@ mod prefetch;
 mod progress;
 mod reduce;
 mod shm;
+mod streaming;
 mod ticket;
 mod transport;
 

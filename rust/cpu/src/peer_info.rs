@@ -1,6 +1,5 @@
 //! What each rank publishes, and what every rank concludes from all of it.
 
-use crate::shm::Whereabouts;
 use rsccl_core::schedule::{Layout, Sizes, Topology};
 use rsccl_core::{Error, Rank, Result, Roster};
 use rsccl_net::VERSION;
@@ -14,7 +13,6 @@ pub struct PeerInfo {
     pub machine: u64,
     pub listener: rsccl_net::Endpoint,
     pub sharing: Sharing,
-    pub whereabouts: Whereabouts,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! A two-way stream of bytes that never blocks, whatever carries it.
 
-use crate::shm::{Mapping, RemoteMemory, Ring, Rounds, ShmDomain, Topics};
+use crate::shm::{Mapping, Ring, Rounds, ShmDomain, Topics};
 use rsccl_core::schedule::Span;
 use rsccl_net::tcp::Socket;
 use std::io;
@@ -49,16 +49,6 @@ impl Pipe {
         let (outgoing, incoming) =
             unsafe { (Ring::new(outgoing, true), Ring::new(incoming, false)) };
         Self::Memory { outgoing, incoming, owner }
-    }
-
-    /// The other end's own memory, if the two share a domain.
-    pub fn remote_memory(&self) -> Option<&RemoteMemory> {
-        match self {
-            Self::Memory { owner: Owner::ShmDomain(domain, peer), .. } => {
-                domain.memories.get(*peer)
-            }
-            _ => None,
-        }
     }
 
     pub fn socket(&self) -> Option<&Socket> {

@@ -52,7 +52,7 @@ impl<F: Fabric> Schedule<F> {
             Kind::ReduceScatter => {
                 call.reduce_scatter_across(|rank| part(&op.input, rank), output).await
             }
-            Kind::Broadcast if one_domain => call.broadcast_in_domain(root, input, output).await,
+            Kind::Broadcast if one_domain => call.spread(root, input, output).await,
             Kind::Broadcast => call.broadcast_across(root, input, output).await,
             Kind::AllGather if one_domain => call.share(input, |rank| part(&op.output, rank)).await,
             Kind::AllGather if any_overlap(op.output.buffers(), op.dtype) => {

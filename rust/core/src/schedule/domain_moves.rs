@@ -10,11 +10,15 @@ impl<F: Fabric> Collective<'_, F> {
         let longest = (0..self.members).map(|member| part(member).len).max().unwrap_or(0);
         let piece = self.piece(longest, layout.broadcast_capacity());
         let own = part(self.me);
+        // Several readers share what the first has fetched, and a pair that swaps is as fast without.
+        let is_one_way = self.members == 2 && part(1 - self.me).len == 0;
+        let streams = is_one_way && input.len > layout.sizes.stream_above;
         let mut offset = 0;
         loop {
             let (round, outgoing) = (self.round(), input.window(offset, piece));
             if self.members > 1 {
-                self.copy(layout.broadcast_slot(self.me, round, longest), outgoing);
+                let slot = layout.broadcast_slot(self.me, round, longest);
+                if streams { self.fabric.stream(slot, outgoing) } else { self.copy(slot, outgoing) }
             }
             self.publish(0);
             self.copy(own.window(offset, piece).addr, outgoing);
@@ -36,27 +40,6 @@ impl<F: Fabric> Collective<'_, F> {
     pub fn spread(&mut self, root: usize, input: Span, output: Span) -> impl Future<Output = Step> {
         let input = if self.me == root { input } else { Span::EMPTY };
         self.share(input, move |member| if member == root { output } else { Span::EMPTY })
-    }
-
-    /// As [`spread`](Self::spread). A single reader copies a long input itself, and so only once.
-    /// Several would queue for the locks of the root's pages.
-    pub async fn broadcast_in_domain(&mut self, root: usize, input: Span, output: Span) -> Step {
-        if self.members == 2 && self.layout.sizes.is_read_directly(output.len) {
-            self.publish(input.addr as u64);
-            self.finish_round().await?;
-            let source = self.words[root] as usize;
-            let has_read = self.me == root || self.fabric.read_member(root, output, source);
-            self.publish(has_read.into());
-            if self.me == root {
-                self.copy(output.addr, input);
-            }
-            self.finish_round().await?;
-            if !self.words.contains(&0) {
-                // This shows that the root held its input until it was read.
-                return self.meet().await;
-            }
-        }
-        self.spread(root, input, output).await
     }
 
     /// Each member's `outgoing(peer)` arrives in that peer's `incoming(member)`. Only the receiver

@@ -60,9 +60,9 @@ pub trait Fabric {
     /// Copies between places that do not overlap.
     fn copy(&mut self, to: usize, from: Span);
 
-    /// Fills `to` from the address `from` in another member's own memory, if the system allows it.
-    fn read_member(&mut self, _member: usize, _to: Span, _from: usize) -> bool {
-        false
+    /// The same, for bytes that only another member will read.
+    fn stream(&mut self, to: usize, from: Span) {
+        self.copy(to, from);
     }
 
     fn store_word(&mut self, addr: usize, word: u64);

@@ -30,9 +30,8 @@ pub struct Sizes {
     pub one_round: usize,
     /// The least that is worth a round of its own in a pipeline.
     pub min_piece: usize,
-    /// Between two ranks, a length above the first and up to the second is read straight from the
-    /// other's memory. Beyond the cache, two cores that each copy once are faster.
-    pub read_between: (usize, usize),
+    /// A longer transfer in one direction is staged past the cache.
+    pub stream_above: usize,
     /// A vector of partial results longer than this is halved, not exchanged whole.
     pub halve_above: usize,
     /// What one rank passes over the network at a time, per domain, so that it stays in cache.
@@ -45,16 +44,11 @@ impl Sizes {
     pub const TUNED: Self = Self {
         one_round: 16 * KIB,
         min_piece: 32 * KIB,
-        read_between: (64 * KIB, 2048 * KIB),
+        stream_above: 16 * KIB,
         halve_above: 64 * KIB,
         network_piece: 256 * KIB,
         scratch: 4096 * KIB,
     };
-
-    #[inline]
-    pub fn is_read_directly(&self, bytes: usize) -> bool {
-        self.read_between.0 < bytes && bytes <= self.read_between.1
-    }
 }
 
 /// The addresses that one rank uses.

@@ -13,7 +13,7 @@ use std::task::{Context, Poll, Waker};
 pub const SMALL: Sizes = Sizes {
     one_round: 128,
     min_piece: 64,
-    read_between: (256, 2048),
+    stream_above: 1024,
     halve_above: 64,
     network_piece: 128,
     scratch: 1024,
@@ -79,13 +79,6 @@ pub struct Simulated {
 impl Fabric for Simulated {
     fn copy(&mut self, to: usize, from: Span) {
         self.world.borrow_mut().copy(to, from);
-    }
-
-    /// Some reads are refused.
-    fn read_member(&mut self, _: usize, to: Span, from: usize) -> bool {
-        let is_allowed = !add(from as u32, 1).is_multiple_of(4);
-        self.copy(to.addr, Span { addr: from, len: if is_allowed { to.len } else { 0 } });
-        is_allowed
     }
 
     fn store_word(&mut self, addr: usize, word: u64) {

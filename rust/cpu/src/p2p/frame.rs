@@ -35,13 +35,12 @@ impl Label {
 pub enum Frame {
     /// A short message. Its payload follows.
     Eager(Label),
-    /// Announces a message, with its address if the receiver may try to read it there.
-    Offer { label: Label, id: u64, addr: u64 },
+    /// Announces a message.
+    Offer { label: Label, id: u64 },
     /// The payload of an accepted offer follows. They come in the order of acceptance.
     Payload { id: u64, is_in_pieces: bool },
-    /// From the receiver: a receive has matched the offer. If it has read the message already, the
-    /// payload is left out, and its frame confirms that the sender still held the message.
-    Accept { id: u64, has_read: bool },
+    /// From the receiver: a receive has matched the offer.
+    Accept { id: u64 },
     /// From the receiver: so much of the window is free again.
     Credit { cost: u64 },
 }
@@ -49,10 +48,10 @@ pub enum Frame {
 impl Frame {
     pub fn encode(self) -> [u8; FRAME_BYTES] {
         let (code, label, number, extra) = match self {
-            Self::Eager(label) => (1, Some(label), 0, 0),
-            Self::Offer { label, id, addr } => (2, Some(label), id, addr),
+            Self::Eager(label) => (1, Some(label), 0, 0_u64),
+            Self::Offer { label, id } => (2, Some(label), id, 0),
             Self::Payload { id, is_in_pieces } => (3, None, id, is_in_pieces.into()),
-            Self::Accept { id, has_read } => (4, None, id, has_read.into()),
+            Self::Accept { id } => (4, None, id, 0),
             Self::Credit { cost } => (5, None, cost, 0),
         };
         let mut bytes = [0; FRAME_BYTES];
@@ -76,9 +75,9 @@ impl Frame {
             (Label { tag: (word(0) >> 32) as i32, dtype, bytes: word(8) }, word(16));
         let frame = match bytes[0] {
             1 if label.bytes <= EAGER_BYTES as u64 => Self::Eager(label),
-            2 => Self::Offer { label, id: number, addr: word(24) },
+            2 => Self::Offer { label, id: number },
             3 => Self::Payload { id: number, is_in_pieces: word(24) != 0 },
-            4 => Self::Accept { id: number, has_read: word(24) != 0 },
+            4 => Self::Accept { id: number },
             5 => Self::Credit { cost: number },
             _ => return None,
         };

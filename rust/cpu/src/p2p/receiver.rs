@@ -27,8 +27,8 @@ pub struct Receiver {
     unmatched: BTreeMap<(i32, u64), (Label, Arrival)>,
     arrivals: u64,
     offers: usize,
-    /// Receives whose offers were accepted, in order, each with how much of it is filled.
-    accepted: VecDeque<(u64, Transfer, usize)>,
+    /// Receives whose offers were accepted, in order.
+    accepted: VecDeque<(u64, Transfer)>,
     decoder: Decoder,
     answers: VecDeque<OutgoingFrame>,
     /// The share of the window that is taken, and the share that the sender has yet to get back.
@@ -46,7 +46,7 @@ enum Target {
 
 enum Arrival {
     Payload(Vec<u8>),
-    Offer { id: u64, addr: usize },
+    Offer(u64),
 }
 
 impl Receiver {
@@ -74,7 +74,7 @@ impl Receiver {
             Some((Target::Receive(receive) | Target::Pieces(receive), _)) => Some(receive),
             _ => None,
         };
-        self.accepted.iter().map(|(_, receive, _)| receive).chain(filling)
+        self.accepted.iter().map(|(_, receive)| receive).chain(filling)
     }
 
     pub fn is_needed(&self, posted: &Posted) -> bool {
@@ -184,19 +184,16 @@ impl Receiver {
                     }
                 }
             }
-            Frame::Offer { label, id, addr } if self.offers < MAX_OFFERS => {
+            Frame::Offer { label, id } if self.offers < MAX_OFFERS => {
                 self.offers += 1;
-                let offer = Arrival::Offer { id, addr: addr as usize };
-                return Ok(self.on_arrival(label, offer, posted, progress)?);
+                return Ok(self.on_arrival(label, Arrival::Offer(id), posted, progress)?);
             }
             Frame::Payload { id, is_in_pieces }
                 if self.accepted.front().is_some_and(|next| next.0 == id) =>
             {
-                let (_, receive, filled) = self.accepted.pop_front().expect("just seen");
-                let is_in_pieces = is_in_pieces && filled < receive.buffer.len;
-                let target = if is_in_pieces { Target::Pieces } else { Target::Receive };
-                self.filling = Some((target(receive), filled));
-                return Ok(());
+                let (_, receive) = self.accepted.pop_front().expect("just seen");
+                let is_in_pieces = is_in_pieces && receive.buffer.len > 0;
+                if is_in_pieces { Target::Pieces(receive) } else { Target::Receive(receive) }
             }
             _ => return Err(malformed().into()),
         };
@@ -258,16 +255,11 @@ impl Receiver {
                 self.freed += label.cost();
                 progress.finish(receive, Some(self.peer));
             }
-            Arrival::Offer { id, addr } => {
+            Arrival::Offer(id) => {
                 self.offers -= 1;
-                let memory = self.pipe.remote_memory().filter(|_| addr != 0);
-                // SAFETY: a pending receive's buffer is valid.
-                let has_read = memory.is_some_and(|it| unsafe { it.read(receive.buffer, addr) });
                 self.return_credit();
-                let answer = Frame::Accept { id, has_read };
-                self.answers.push_back(OutgoingFrame::new(answer, Span::EMPTY));
-                let filled = if has_read { receive.buffer.len } else { 0 };
-                self.accepted.push_back((id, receive, filled));
+                self.answers.push_back(OutgoingFrame::new(Frame::Accept { id }, Span::EMPTY));
+                self.accepted.push_back((id, receive));
             }
         }
     }

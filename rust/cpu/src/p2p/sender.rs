@@ -4,7 +4,7 @@ use super::frame::{EAGER_BYTES, Frame, FrameReader, MAX_OFFERS, OutgoingFrame, W
 use super::transfer::{Progress, STEPS_PER_TURN, Transfer};
 use crate::pipe::Pipe;
 use rsccl_core::Compression;
-use rsccl_core::schedule::{Sizes, Span};
+use rsccl_core::schedule::Span;
 use rsccl_net::tcp::Traffic;
 use rsccl_net::tcp::compression::Encoder;
 use std::collections::{BTreeMap, VecDeque};
@@ -131,11 +131,8 @@ impl Sender {
         } else {
             let id = self.next_offer;
             self.next_offer += 1;
-            let is_near = self.pipe.as_ref().is_some_and(|pipe| pipe.remote_memory().is_some());
-            let may_be_read = is_near && Sizes::TUNED.is_read_directly(send.buffer.len);
-            let addr = if may_be_read { send.buffer.addr as u64 } else { 0 };
             self.offered.insert(id, send);
-            let offer = Frame::Offer { label, id, addr };
+            let offer = Frame::Offer { label, id };
             self.outgoing.push_back((OutgoingFrame::new(offer, Span::EMPTY), None));
         }
         Ok(())
@@ -146,9 +143,9 @@ impl Sender {
         while let Some(answer) = self.answers.next(pipe)? {
             progress.moved = true;
             match answer {
-                Frame::Accept { id, has_read } => {
+                Frame::Accept { id } => {
                     let send = self.offered.remove(&id).ok_or_else(malformed)?;
-                    let payload = if has_read { Span::EMPTY } else { send.buffer };
+                    let payload = send.buffer;
                     let plan =
                         |socket| self.encoder.plan(Some(socket), send.call.dtype, payload.len);
                     let frame = match pipe.socket().and_then(plan) {

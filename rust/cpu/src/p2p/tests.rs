@@ -23,11 +23,10 @@ fn frame() -> impl Strategy<Value = Frame> {
     let any_length = prop_oneof![Just(FRAME_BYTES as u64), any::<u64>()];
     prop_oneof![
         label(short.boxed()).prop_map(Frame::Eager),
-        (label(any_length.boxed()), number(), number())
-            .prop_map(|(label, id, addr)| Frame::Offer { label, id, addr }),
+        (label(any_length.boxed()), number()).prop_map(|(label, id)| Frame::Offer { label, id }),
         (number(), any::<bool>())
             .prop_map(|(id, is_in_pieces)| Frame::Payload { id, is_in_pieces }),
-        (number(), any::<bool>()).prop_map(|(id, has_read)| Frame::Accept { id, has_read }),
+        number().prop_map(|id| Frame::Accept { id }),
         number().prop_map(|cost| Frame::Credit { cost }),
     ]
 }
@@ -106,7 +105,7 @@ fn a_peer_that_ignores_the_limits_is_cut_off_at_them() {
     let label = Label { tag: 0, dtype: DType::U8, bytes: 4096 };
     for (frame, payload, allowed) in [
         (Frame::Eager(label), 4096, WINDOW / label.cost()),
-        (Frame::Offer { label, id: 0, addr: 0 }, 0, MAX_OFFERS),
+        (Frame::Offer { label, id: 0 }, 0, MAX_OFFERS),
     ] {
         let (mut peer, pipe) = Pipe::pair(8192).unwrap();
         let mut receiver = Receiver::new(0, 1, pipe);

@@ -1,4 +1,4 @@
-use super::{Doorbell, Flag, Landmark, Mapping, RemoteMemory, Rounds};
+use super::{Doorbell, Flag, Mapping, Rounds};
 use rsccl_core::schedule::Layout;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -8,15 +8,6 @@ pub struct ShmDomain {
     pub layout: Layout,
     pub me: usize,
     pub _mappings: Vec<Mapping>,
-    /// Each member's own memory, and what lets the others find this rank's.
-    pub memories: Vec<RemoteMemory>,
-    pub _landmark: Option<Landmark>,
-}
-
-impl ShmDomain {
-    pub fn new(layout: Layout, me: usize, mappings: Vec<Mapping>) -> Self {
-        Self { layout, me, _mappings: mappings, memories: Vec::new(), _landmark: None }
-    }
 }
 
 impl Rounds for ShmDomain {

@@ -116,7 +116,7 @@ impl Offer {
         }
         let mappings: Vec<_> = mappings.into_iter().flatten().collect();
         layout.segments = mappings.iter().map(Mapping::addr).collect();
-        Ok((ShmDomain::new(layout, me, mappings), doorbell))
+        Ok((ShmDomain { layout, me, _mappings: mappings }, doorbell))
     }
 
     /// Gives back what the domain is too small to use, and rules out any further shrinking.

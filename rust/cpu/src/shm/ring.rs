@@ -1,7 +1,8 @@
 //! A stream of bytes in memory.
 
 use super::cursors::{Counter, Cursor};
-use rsccl_core::schedule::Span;
+use crate::streaming;
+use rsccl_core::schedule::{Sizes, Span};
 
 /// The other end gets to start on a long transfer after this many bytes.
 const PIECE: usize = 32 * 1024;
@@ -45,8 +46,10 @@ impl Ring {
                 let inside = self.addr + Self::HEADER + stretch.start;
                 let (from, to) =
                     if self.writes { (rest.addr, inside) } else { (inside, rest.addr) };
+                let streams = self.writes && span.len > Sizes::TUNED.stream_above;
+                let copy = if streams { streaming::copy } else { streaming::copy_plainly };
                 // SAFETY: the stretch is this end's until it commits, and the span is the caller's.
-                unsafe { (to as *mut u8).copy_from_nonoverlapping(from as _, stretch.len()) };
+                unsafe { copy(to, Span { addr: from, len: stretch.len() }) };
                 moved += stretch.len();
                 rest = rest.window(stretch.len(), usize::MAX);
             }
