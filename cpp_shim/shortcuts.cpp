@@ -4,8 +4,11 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <functional>
+#include <optional>
 #include <span>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <utility>
 
 #include "backend.h"
 #include "fronting.h"
@@ -113,13 +116,40 @@ py::object dispatch(const Call& call) {
   return work ? py::cast(std::move(work)) : py::none();
 }
 
+const at::Tensor* onlyTensor(PyObject* list) {
+  const bool hasOne = PyList_CheckExact(list) && PyList_GET_SIZE(list) == 1;
+  return hasOne ? plainTensor(PyList_GET_ITEM(list, 0)) : nullptr;
+}
+
+std::optional<int> plainInt(PyObject* object) {
+  int overflows = !PyLong_CheckExact(object);
+  const long value = overflows ? 0 : PyLong_AsLongAndOverflow(object, &overflows);
+  return overflows || !std::in_range<int>(value) ? std::nullopt : std::optional<int>(value);
+}
+
+// group.method([tensor], peer, tag)
+template <auto method>
+py::object transfer(Arguments given) {
+  if (given.size() != 4) {
+    return {};
+  }
+  const auto* tensor = onlyTensor(given[1]);
+  const auto peer = plainInt(given[2]), tag = plainInt(given[3]);
+  auto* group = tensor && peer && tag ? plainGroup(given[0], *tensor) : nullptr;
+  if (group == nullptr) {
+    return {};
+  }
+  Backend::List tensors{*tensor};
+  return dispatch([&] { return (group->*method)(tensors, *peer, *tag); });
+}
+
 // group.method([tensor], options)
 template <typename Options, auto method>
 py::object callInPlace(Arguments given) {
-  if (given.size() != 3 || !PyList_CheckExact(given[1]) || PyList_GET_SIZE(given[1]) != 1) {
+  if (given.size() != 3) {
     return {};
   }
-  const auto* tensor = plainTensor(PyList_GET_ITEM(given[1], 0));
+  const auto* tensor = onlyTensor(given[1]);
   const auto* options = exactly<Options>(given[2]);
   auto* group = tensor && options ? plainGroup(given[0], *tensor) : nullptr;
   if (group == nullptr) {
@@ -143,7 +173,23 @@ py::object callOutOfPlace(Arguments given) {
     return {};
   }
   at::Tensor output = *to, input = *from;
-  return dispatch([&] { return (group->*method)(output, input, *options); });
+  return dispatch([&] { return std::invoke(method, group, output, input, *options); });
+}
+
+Backend::WorkPtr allToAllEvenly(c10d::ProcessGroup* group, at::Tensor& output, at::Tensor& input,
+                                const c10d::AllToAllOptions& options) {
+  std::vector<int64_t> noSplits;
+  return group->alltoall_base(output, input, noSplits, noSplits, options);
+}
+
+// group.method(output, input, [], [], options)
+py::object callWithoutSplits(Arguments given) {
+  const auto isEmpty = [](PyObject* it) { return PyList_CheckExact(it) && !PyList_GET_SIZE(it); };
+  if (given.size() != 6 || !isEmpty(given[3]) || !isEmpty(given[4])) {
+    return {};
+  }
+  PyObject* const rest[] = {given[0], given[1], given[2], given[5]};
+  return callOutOfPlace<c10d::AllToAllOptions, allToAllEvenly>(rest);
 }
 
 py::object waitWithoutLimit(Arguments given) {
@@ -218,6 +264,11 @@ void installShortcuts() {
     shortenMethod<callOutOfPlace<ReduceScatterOptions, &ProcessGroup::_reduce_scatter_base>>(group,
                                                                                              name);
   }
+  for (const char* name : {"alltoall_base", "all_to_all_single"}) {
+    shortenMethod<callWithoutSplits>(group, name);
+  }
+  shortenMethod<transfer<&ProcessGroup::send>>(group, "send");
+  shortenMethod<transfer<&ProcessGroup::recv>>(group, "recv");
   shortenMethod<waitWithoutLimit>(py::type::of<rsccl::Work>(), "wait");
 }
 

@@ -38,6 +38,20 @@ def test_a_plain_reduction_replaces_one_with_a_factor(ranks, device):
     ranks(2, device).run(_reuse_options)
 
 
+def _pass_odd_ranks_and_tags(me):
+    world, x = dist.group.WORLD, torch.tensor([me.rank + 1.0])
+    transfer = world.recv if me.rank else world.send
+    for peer, tag in [(2**32, 0), (0, 2**64), (1.0, 0), (0, None)]:
+        with pytest.raises(TypeError):
+            transfer([x], peer, tag)
+    transfer([x], not me.rank, 7).wait()
+    same(x, [1])
+
+
+def test_a_rank_or_tag_that_is_no_int_is_left_to_torch(ranks):
+    ranks(2).run(_pass_odd_ranks_and_tags)
+
+
 class _Watcher(TorchDispatchMode):
     def __init__(self):
         super().__init__()
