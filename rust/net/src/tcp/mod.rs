@@ -11,6 +11,7 @@ mod network;
 mod pipe;
 mod pump;
 mod reactor;
+mod round_trip;
 mod socket;
 
 pub use manager::{ConnectionManager, Link};

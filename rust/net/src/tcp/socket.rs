@@ -1,3 +1,4 @@
+use super::round_trip::RoundTrip;
 use crate::{Private, Stream};
 use rsccl_core::schedule::Span;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -104,7 +105,15 @@ impl Socket {
         let place = info.as_mut_ptr().cast();
         // SAFETY: it stores at most `len` bytes.
         unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, place, &raw mut len) };
-        (info[15], info[20])
+        let word = |offset: usize| {
+            let bytes = info[offset / 8].to_ne_bytes();
+            u64::from(u32::from_ne_bytes(
+                *bytes[offset % 8..].first_chunk().expect("it is aligned"),
+            ))
+        };
+        let [segment, unacknowledged, mean, variation, least] = [16, 24, 68, 72, 148].map(word);
+        let round_trip = RoundTrip { mean, variation, least };
+        (info[15], info[20].min(round_trip.highest_rate(segment * unacknowledged)))
     }
 
     /// With a mark, the socket is writable only when no more than that is untransmitted.
