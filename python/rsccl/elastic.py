@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
 from rsccl import _reforming
@@ -95,6 +96,10 @@ class Job:
     def _catch_up(self, state: Sequence[Stateful], models: list[DistributedDataParallel]) -> None:
         self.step = share_newest(self._comm, state, self.step, self._shared_in)
         self._shared_in = self._roster.formed.number
+        # Torch names a new group by this count, in which a newcomer is behind.
+        count = torch.tensor([c10d._world.group_count], device="cpu")
+        self._comm.all_reduce(count, dist.ReduceOp.MAX)
+        c10d._world.group_count = int(count)
         for model in models:
             reset_ddp(model)
 

@@ -74,6 +74,24 @@ def test_the_state_keeps_its_layout_and_must_hold_the_ddp_model(ranks, port):
     assert first == second
 
 
+def _make_a_subgroup(me, port):
+    store, sums = dist.TCPStore("127.0.0.1", port), []
+    job = rsccl.elastic.Job(store, min_size=2, timeout=timedelta(seconds=10))
+    if me.rank == 0:
+        dist.new_group([0])
+
+    def backward(_):
+        dist.all_reduce(total := torch.ones(1), group=dist.new_group([0, 1]))
+        sums.append(total.item())
+
+    list(job.run(backward, 1, []))
+    return sums
+
+
+def test_workers_that_have_made_different_numbers_of_groups_can_make_one_together(ranks, port):
+    assert ranks(3, backend=None).run(_make_a_subgroup, port, on=[0, 1]) == [[2], [2]]
+
+
 def _fail_once(me, port):
     job, norm, tries = rsccl.elastic.Job(dist.TCPStore("127.0.0.1", port)), nn.BatchNorm1d(1), []
 
