@@ -1,9 +1,9 @@
 """Shrinking and re-forming while ranks die, under any torch."""
 
+import contextlib
 import os
 import pickle
 import signal
-import socket
 import time
 from datetime import timedelta
 
@@ -158,11 +158,12 @@ def _send_across_epochs(me, handles):
 
 
 def _connections(me):
-    return {it.getsockname() + it.getpeername() for it in tcp_sockets() if _is_connected(it)}
-
-
-def _is_connected(found):
-    return not found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+    ends = set()
+    for found in tcp_sockets():
+        # A listener has no peer, and nor has a connection that is just closing.
+        with contextlib.suppress(OSError):
+            ends.add(found.getsockname() + found.getpeername())
+    return ends
 
 
 def test_survivors_keep_their_control_links_but_no_message(launch, layout):
