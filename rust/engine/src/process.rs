@@ -23,7 +23,7 @@ pub enum Closing {
     Destroy,
     /// The same, but the group may go on in another epoch.
     Replace,
-    /// The same, but later replays and whatever else uses its links are cut short.
+    /// As `Destroy`, but later replays and whatever else uses its links are cut short.
     Discard,
     /// The operating system frees the rest, and sooner.
     Exit,

@@ -36,7 +36,8 @@ impl Communicator {
 
     /// The real NCCL's communicator of the same ranks. The inner error says why there is none.
     pub fn real(&self) -> Result<Result<Comm>> {
-        // A suspended communicator still holds registrations, which the program may end.
+        // Only for the error of a group that has ended. A suspended one would be refused too, and it
+        // still holds registrations that the program may end.
         if !self.group.is_usable() {
             self.group.connect_gpu(self.gpu.ordinal())?;
         }

@@ -6,7 +6,7 @@ use super::state::{Channel, Connection, Origin};
 use super::teardown;
 use crate::algo::Selector;
 use crate::bootstrap::{LinkKind, Topology};
-use crate::link::{Links, NcclLink, PeerLink, TcpLink};
+use crate::link::{Links, NcclLink, PeerLink, tcp};
 use rsccl_core::Result;
 use std::sync::Arc;
 
@@ -43,7 +43,7 @@ fn connect(channel: &Channel, origin: &Origin) -> Result<()> {
         hosts,
         group.devices.ranks_on_host(),
         paths,
-        TcpLink::check,
+        tcp::job::load_kernels,
     )?;
     let topology = channel.topology.get_or_init(|| topology);
     if pair.is_none() {

@@ -180,6 +180,7 @@ impl Link for Mailboxes {
             for word in 0..2 * MOST_PEERS {
                 device.cuda.write_word(stream.get(), self.region.addr() + 4 * word, ABORTED)?;
             }
+            // Else the pool would hand out the same one again.
             taken.push(stream);
         }
         Ok(())

@@ -16,5 +16,4 @@ pub use levels::Links;
 pub use nccl::NcclLink;
 pub use peer::PeerLink;
 pub use program::{Program, Writer};
-pub use tcp::TcpLink;
 pub use watch::{Beacon, THREADS, Watch};

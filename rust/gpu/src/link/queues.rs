@@ -83,6 +83,7 @@ struct Run<'a> {
     dtype: Option<DType>,
     /// How many belong to its first operation, if that is a collective.
     collective: Option<usize>,
+    /// How many of its operations are collectives.
     collectives: u8,
 }
 

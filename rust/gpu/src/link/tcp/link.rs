@@ -3,7 +3,7 @@
 use super::job::{self, Format, HostSum, Job};
 use super::pipes::{Pipes, Traffic, Transfer};
 use crate::bootstrap::{Bootstrap, Member, NetworkTopology};
-use crate::device::{Device, Pooled};
+use crate::device::Pooled;
 use crate::link::interface::{Convert, Link};
 use crate::memory::Region;
 use crate::sys::{Combine, Event, Step, Stream};
@@ -42,11 +42,6 @@ impl TcpLink {
         let workspace = (hosts.widest() > 1).then(allocate).transpose()?;
         let side = (device.stream(false)?, device.event(false)?);
         Ok(Self { member, hosts, compression: network.compression, pipes, host, workspace, side })
-    }
-
-    /// Fails if the link's kernels do not compile for this GPU.
-    pub fn check(device: &Device) -> Result<()> {
-        job::load_kernels(device)
     }
 
     fn job(&self, call: &Signature) -> Job {
