@@ -319,20 +319,21 @@ impl ConnectionManager {
         if let Some(node) = connection.dialed.filter(|_| !connection.is_closing) {
             self.dialed.remove(&node);
         }
-        let event = || match refusal {
-            Refusal::Io(error) => Event::Lost(loss(error, connection.is_proved())),
+        let event = |was_heard: bool| match refusal {
+            Refusal::Io(error) => Event::Lost(loss(error, was_heard || connection.is_proved())),
             Refusal::Stranger => Event::Lost(Loss::Absent),
             Refusal::Version(theirs) => Event::Incompatible(theirs.clone()),
         };
         if let (Refusal::Version(_), Some(link)) = (refusal, connection.claimed) {
-            self.events.push_back((link, event()));
+            self.events.push_back((link, event(false)));
         }
         for link in &connection.links {
             let Some(route) = self.routes.get_mut(link) else { continue };
             route.connections.retain(|other| *other != token);
             if route.connections.is_empty() {
+                // If both ends dialed, the last connection to go may never have been proved.
+                self.events.push_back((*link, event(route.is_heard)));
                 self.routes.remove(link);
-                self.events.push_back((*link, event()));
             }
         }
         drop(connection);
@@ -343,8 +344,61 @@ impl ConnectionManager {
 fn loss(error: &io::Error, was_proved: bool) -> Loss {
     use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
     match error.kind() {
-        UnexpectedEof | ConnectionReset | BrokenPipe if was_proved => Loss::Closed,
+        UnexpectedEof | ConnectionReset | BrokenPipe | ConnectionRefused if was_proved => {
+            Loss::Closed
+        }
         ConnectionRefused => Loss::Absent,
         _ => Loss::Broken(error.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use mio::{Events, Poll};
+
+    struct Node {
+        poll: Poll,
+        manager: ConnectionManager,
+        began: Instant,
+    }
+
+    impl Node {
+        fn new(member: MemberId, rank: Rank) -> Self {
+            let poll = Poll::new().unwrap();
+            let mut manager = ConnectionManager::new(poll.registry().try_clone().unwrap()).unwrap();
+            manager.add_member(member, rank);
+            Self { poll, manager, began: Instant::now() }
+        }
+
+        fn run_briefly(&mut self) {
+            assert!(self.began.elapsed() < Duration::from_secs(30), "it never happened");
+            let mut events = Events::with_capacity(8);
+            self.poll.poll(&mut events, Some(Duration::from_millis(1))).unwrap();
+            events.iter().for_each(|event| self.manager.ready(event.token()));
+            self.manager.flush();
+        }
+    }
+
+    #[test]
+    fn a_death_in_the_middle_of_a_second_handshake_is_a_death() {
+        let (mut own, mut peer) = (Node::new(10, 0), Node::new(11, 1));
+        let unanswered = Listener::bind().unwrap();
+        let contact = Contact { endpoint: unanswered.endpoint(), ..peer.manager.contact(11) };
+        own.manager.send((10, 1), Some(&contact), Message::Hello);
+        peer.manager.send((11, 0), Some(&own.manager.contact(10)), Message::Hello);
+        while own.manager.events.pop_front().is_none() {
+            peer.run_briefly();
+            own.run_briefly();
+        }
+        drop(peer);
+        while own.manager.connections.len() > 1 {
+            own.run_briefly();
+        }
+        drop(unanswered);
+        while own.manager.events.is_empty() {
+            own.run_briefly();
+        }
+        assert!(matches!(own.manager.events[0], ((10, 1), Event::Lost(Loss::Closed))));
     }
 }

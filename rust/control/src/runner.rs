@@ -175,12 +175,13 @@ impl Environment for Local<'_> {
 
     fn probe(&self, rank: Rank) -> Silence {
         let health = self.visible.contains(&rank).then(|| self.peers[rank].process.health());
-        let is_acknowledged =
-            self.manager.connection((self.member, rank)).is_some_and(|it| it.is_acknowledged());
-        match health {
-            Some(Health::Stopped) => Silence::Stopped,
-            _ if !is_acknowledged => Silence::Unreachable,
-            Some(Health::Running) => Silence::Busy,
+        let connection = self.manager.connection((self.member, rank));
+        match (health, connection.filter(|it| it.is_acknowledged())) {
+            (Some(Health::Stopped), _) => Silence::Stopped,
+            (_, None) => Silence::Unreachable,
+            // The question is queued behind the handshake, so its host has not been tried.
+            (_, Some(connection)) if !connection.is_proved() => Silence::Unknown,
+            (Some(Health::Running), _) => Silence::Busy,
             _ => Silence::Frozen,
         }
     }
