@@ -21,7 +21,8 @@ use std::time::{Duration, Instant};
 /// How often the interrupt is asked.
 const POLL: Duration = Duration::from_millis(20);
 const LONGEST_ROLL_CALL: Duration = Duration::from_secs(3);
-const ANSWER_TIME: Duration = Duration::from_millis(300);
+/// A rank that takes longer to answer the roll call counts as missing.
+const ANSWER_TIME: Duration = Duration::from_secs(1);
 /// How long past its timeout a rank waits to be told who is missing.
 const VERDICT_TIME: Duration = Duration::from_secs(5);
 /// When a missing rank is first suspected of running another backend.

@@ -17,7 +17,7 @@ use std::time::Duration;
 const ASK_INTERRUPT_EVERY: Duration = Duration::from_millis(20);
 /// A full socket gives no sign when it has room again.
 const RESEND_AFTER: Duration = Duration::from_millis(1);
-const LAST_WORDS: Duration = Duration::from_millis(200);
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
 /// This rank's segment, and the socket at which it awaits the others'.
 pub struct Offer {
