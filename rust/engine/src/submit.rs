@@ -5,14 +5,14 @@ use crate::group::Group;
 use crate::method::Method;
 use crate::process::{interrupt, interrupted};
 use crate::timeouts::LONGEST;
-use crate::work::{Progress, Tickets, Work};
+use crate::work::{Progress, Stopwatch, Tickets, Work};
 use rsccl_control::Ticket;
 use rsccl_core::{AlgorithmName, DeviceKind, Error, ErrorKind, Kind, Op, Parts, Result, Signature};
 use rsccl_gpu::{Mode, Stream};
 use smallvec::SmallVec;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// Where a call's buffers are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -183,12 +183,8 @@ impl Epoch {
     }
 
     unsafe fn submit_to_cpu(&self, ops: &[Op], timeout: Duration) -> Result<Progress> {
-        let clock = self
-            .lasting
-            .is_timed
-            .load(Relaxed)
-            .then(|| (Instant::now(), Arc::new(OnceLock::new())));
-        let duration = clock.as_ref().map(|(_, duration)| duration.clone());
+        let stopwatch = self.lasting.is_timed.load(Relaxed).then(|| Arc::new(Stopwatch::start()));
+        let running = stopwatch.clone();
         let member = self.member.clone();
         let tickets: Tickets = ops.iter().map(|op| member.begin_async(op, timeout)).collect();
         let transfers = ops.iter().zip(&tickets).filter(|(op, _)| op.kind.is_point_to_point());
@@ -196,14 +192,14 @@ impl Epoch {
         // SAFETY: as for `Group::enqueue`.
         let completion = unsafe { self.cpu.submit(ops.to_vec(), timeout) }?;
         completion.on_finish(move |outcome| {
-            if let Some((start, duration)) = clock {
-                duration.get_or_init(|| start.elapsed());
+            if let Some(stopwatch) = running {
+                stopwatch.stop();
             }
             if outcome.is_ok() {
                 tickets.into_iter().for_each(|ticket| member.end(ticket));
             }
         });
-        Ok(Progress::Host { completion, duration, transfers })
+        Ok(Progress::Host { completion, stopwatch, transfers })
     }
 
     /// Points `op` at a copy of its input.

@@ -12,7 +12,7 @@ use rsccl_gpu::Stream;
 use rsccl_net::clock;
 use smallvec::SmallVec;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(20);
 /// How long before a wait runs out the other ranks are asked why, so that the error can say.
@@ -26,12 +26,25 @@ pub(crate) type Tickets = SmallVec<[Ticket; 4]>;
 pub(crate) enum Progress {
     Host {
         completion: Arc<Completion>,
-        duration: Option<Arc<OnceLock<Duration>>>,
+        stopwatch: Option<Arc<Stopwatch>>,
         /// Those of its sends and receives.
         transfers: Tickets,
     },
     /// With the stream that the call was given, and the calls that a wait for it compares.
     Gpu(Arc<rsccl_gpu::Work>, Stream, Scope),
+}
+
+/// A waiter may see the work finished before its callbacks have run, so either stops it.
+pub(crate) struct Stopwatch(Instant, OnceLock<Duration>);
+
+impl Stopwatch {
+    pub fn start() -> Self {
+        Self(Instant::now(), OnceLock::new())
+    }
+
+    pub fn stop(&self) -> Duration {
+        *self.1.get_or_init(|| self.0.elapsed())
+    }
 }
 
 /// The work goes on, and finishes, whether or not this handle lives.
@@ -236,7 +249,9 @@ impl Work {
     /// How long finished work took, if its group was [timed](crate::Group::enable_timing).
     pub fn duration(&self) -> Option<Duration> {
         match &self.progress {
-            Progress::Host { duration, .. } => duration.as_ref()?.get().copied(),
+            Progress::Host { completion, stopwatch, .. } => {
+                completion.outcome().and(stopwatch.as_deref()).map(Stopwatch::stop)
+            }
             Progress::Gpu(work, ..) => work.duration(),
         }
     }
