@@ -1,6 +1,8 @@
-//! rsccl is a guest in someone else's process. This crate is how it takes threads, descriptors and
-//! paths there, and writes to standard error, without depending on what the host does with them.
+//! rsccl is a guest in someone else's process. This crate is how it takes threads, cores,
+//! descriptors and paths there, and writes to standard error, without depending on what the host
+//! does with them.
 
+pub mod cores;
 pub mod descriptor;
 pub mod path;
 mod per_process;

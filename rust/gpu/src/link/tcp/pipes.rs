@@ -76,8 +76,7 @@ impl Pipes {
         let lanes = Lanes::new(&network.hosts, network.blocks, member.peer.is_some());
         let sharers =
             endpoints.iter().filter(|it| it[0].is_local()).count().max(network.ranks_on_host);
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = lanes.threads(cores / sharers);
+        let threads = lanes.threads(rsccl_os::cores::fair_share(sharers)?);
 
         let secret = *bootstrap.secret;
         let digest = blake3::keyed_hash(&secret, bootstrap.key.as_bytes());
