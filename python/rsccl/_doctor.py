@@ -115,7 +115,7 @@ def _check_machine(report: _Report, native: ModuleType) -> None:
         report.note("network", f"{ip} on {interface}, because {reason}")
     except ValueError as error:
         report.problem("network", error, "name one of those, or unset the variable")
-    report.note("between hosts", f"CUDA tensors would move over {_network_path(native)}")
+    _check_links(report, native)
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= descriptors < FEWEST_DESCRIPTORS:
         report.problem("descriptors", f"the limit is {descriptors}", "raise it with `ulimit -n`")
@@ -127,13 +127,13 @@ def _check_machine(report: _Report, native: ModuleType) -> None:
         report.problem("traces", f"cannot write to {traces}", "set RSCCL_TRACE_DIR")
 
 
-def _network_path(native: ModuleType) -> str:
-    names = {"nccl": "NCCL", "tcp": "rsccl's TCP link"}
-    if asked := names.get(os.environ.get("RSCCL_NETWORK_TRANSPORT", "").strip().lower()):
-        return f"{asked}, because RSCCL_NETWORK_TRANSPORT says so"
-    if objection := native.network_objection():
-        return f"NCCL, because {objection}"
-    return f"{names['tcp']}, because NCCL would use its sockets here"
+def _check_links(report: _Report, native: ModuleType) -> None:
+    try:
+        native.check_settings()
+    except ValueError as error:
+        report.problem("links", error)
+    else:
+        report.note("between hosts", f"CUDA tensors would move over {native.network_path()}")
 
 
 def _check_gpus(report: _Report, native: ModuleType) -> bool:
@@ -151,7 +151,7 @@ def _check_gpus(report: _Report, native: ModuleType) -> bool:
     except OSError as error:
         report.problem("NCCL", error, "reinstall torch, whose CUDA wheels bring NCCL")
         return False
-    report.note("NCCL", f"{version}, which carries CUDA tensors")
+    report.note("NCCL", version)
     return True
 
 

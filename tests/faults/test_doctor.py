@@ -26,16 +26,19 @@ def test_bad_settings_are_named_with_their_remedies(tmp_path):
         RSCCL_SOCKET_IFNAME="nosuch0",
         RSCCL_HOSTID="a",
         RSCCL_REPLACE="mpi",
+        RSCCL_NETWORK_TRANSPORT="tpc",
         RSCCL_TRACE_DIR=str(tmp_path / "file/traces"),
     )
-    assert finished.returncode == 1 and "4 problems found" in finished.stdout
+    assert finished.returncode == 1 and "5 problems found" in finished.stdout
     for phrase in (
         "lo (127.0.0.1)",
         "rename it to RSCCL_HOST_ID",
         "use nccl, gloo",
+        "RSCCL_NETWORK_TRANSPORT=tpc is not valid; use one of auto, nccl, tcp",
         "cannot write",
     ):
         assert phrase in finished.stdout
+    assert "would move over" not in finished.stdout
 
 
 def test_it_says_what_would_carry_cuda_tensors_between_hosts():
@@ -43,6 +46,7 @@ def test_it_says_what_would_carry_cuda_tensors_between_hosts():
     for settings, path in [
         (sockets, "rsccl's TCP link, because NCCL would use its sockets"),
         ({**sockets, "NCCL_NET": "IB"}, "NCCL, because NCCL_NET=IB is set"),
+        ({"NCCL_NET": "IB", "RSCCL_NETWORK_TRANSPORT": "TCP"}, "TCP link, because RSCCL_NETWORK_"),
     ]:
         assert path in _doctor("--no-self-test", **settings).stdout
 

@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use rsccl_control::{BackendOf, GroupHints};
-use rsccl_engine::{Error, ErrorKind};
+use rsccl_engine::{Config, Error, ErrorKind, NetworkTransport};
 use std::path::PathBuf;
 
 /// Writes this process's record of recent operations, and returns the file's path.
@@ -32,10 +32,25 @@ fn local_address(py: Python<'_>) -> PyResult<(String, String, String)> {
     Ok((local.ip.to_string(), local.interface, local.reason))
 }
 
-/// Why NCCL might have something faster than sockets between this host and others.
+/// Raises what a group would, if a variable that chooses its algorithm or links is not valid.
 #[pyfunction]
-fn network_objection() -> Option<String> {
-    rsccl_engine::network_objection()
+fn check_settings() -> PyResult<()> {
+    Config::default().check().map(drop).map_err(|error| PyValueError::new_err(error.message))
+}
+
+/// What would carry CUDA tensors between this host and others, and why.
+#[pyfunction]
+fn network_path() -> PyResult<String> {
+    const TCP: &str = "rsccl's TCP link";
+    const ASKED: &str = "RSCCL_NETWORK_TRANSPORT says so";
+    let paths = Config::default().paths().map_err(|error| PyValueError::new_err(error.message))?;
+    let (path, reason) = match (paths.network, rsccl_engine::network_objection()) {
+        (NetworkTransport::Nccl, _) => ("NCCL", ASKED.into()),
+        (NetworkTransport::Tcp, _) => (TCP, ASKED.into()),
+        (_, Some(objection)) => ("NCCL", objection),
+        (_, None) => (TCP, "NCCL would use its sockets here".into()),
+    };
+    Ok(format!("{path}, because {reason}"))
 }
 
 #[pyfunction]
@@ -73,6 +88,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(trace_directory, module)?)?;
     module.add_function(wrap_pyfunction!(host_id, module)?)?;
     module.add_function(wrap_pyfunction!(local_address, module)?)?;
-    module.add_function(wrap_pyfunction!(network_objection, module)?)?;
+    module.add_function(wrap_pyfunction!(check_settings, module)?)?;
+    module.add_function(wrap_pyfunction!(network_path, module)?)?;
     module.add_function(wrap_pyfunction!(nccl_version, module)?)
 }

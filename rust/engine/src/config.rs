@@ -46,7 +46,8 @@ impl Config {
         Err(Error::invalid(format_args!("the algorithm \"{method}\" {objection}")))
     }
 
-    pub(crate) fn paths(&self) -> Result<Paths> {
+    /// The transports and the compression, from the environment where they are not given.
+    pub fn paths(&self) -> Result<Paths> {
         Ok(Paths {
             local: or_variable(self.local_transport, "RSCCL_LOCAL_TRANSPORT")?,
             network: or_variable(self.network_transport, "RSCCL_NETWORK_TRANSPORT")?,
