@@ -1,5 +1,6 @@
 """Futures' callbacks run in one order on all ranks, however long each takes."""
 
+import contextlib
 import threading
 import time
 from datetime import timedelta
@@ -34,6 +35,24 @@ def _late(me):
     time.sleep(0.05 * me.rank)
 
 
+@contextlib.contextmanager
+def _held(me):
+    """On both ranks, no future that is asked for in the block completes before its end."""
+    may_end = threading.Event()
+    for holder in range(2):
+        if me.rank == holder:
+            _future(me).then(lambda _: may_end.wait(20))
+            dist.send(me.tensor([0]), 1 - holder)
+        else:
+            dist.recv(me.tensor([0]), holder)
+            dist.all_reduce(me.tensor([0.0]))
+    dist.barrier()
+    try:
+        yield
+    finally:
+        may_end.set()
+
+
 def a_slow_callback_is_not_passed(me):
     _late(me)
     futures = _future(me), _future(me)
@@ -63,10 +82,11 @@ def what_a_callback_sets_up_comes_before_later_callbacks(me):
     def set_up(_):
         inner.append(_future(me).then(_sum_of(me, 1, SLOW)))
 
-    time.sleep(0.05 * (1 - me.rank))
-    inner, futures = [], (_future(me), _future(me))
-    futures[0].then(set_up)
-    same([futures[1].then(_sum_of(me, 10)).wait(), inner[0].wait()], [20, 2])
+    with _held(me):
+        inner, futures = [], (_future(me), _future(me))
+        futures[0].then(set_up)
+        second = futures[1].then(_sum_of(me, 10))
+    same([second.wait(), inner[0].wait()], [20, 2])
 
 
 def a_callback_may_wait_for_a_later_one(me):
@@ -83,8 +103,8 @@ def a_callback_may_wait_for_a_later_one(me):
 
 def a_blocked_callback_holds_up_no_other_group(me):
     other, ran = me.group("rsccl"), threading.Event()
-    _late(me)
-    blocked = _future(me).then(lambda _: me.rank == 1 or ran.wait(20))
+    with _held(me):
+        blocked = _future(me).then(lambda _: me.rank == 1 or ran.wait(20))
     _future(me, other).then(lambda _: ran.set()).wait()
     assert blocked.wait()
 
@@ -206,11 +226,12 @@ def test_power_sgd_trains_with_several_buckets(ranks, device):
 
 def _race_a_callback(me):
     """On rank 0 the program's next call overtakes the callback's."""
-    _late(me)
-    future = _future(me).then(_sum_of(me, 1, SLOW))
     try:
-        future.wait() if me.rank else time.sleep(SLOW / 2)
-        dist.all_reduce(torch.ones(2))
+        with _held(me):
+            future = _future(me).then(_sum_of(me, 1))
+            if me.rank == 0:
+                dist.all_reduce(torch.ones(2))
+        future.wait()
     except RuntimeError as error:
         return str(error)
 

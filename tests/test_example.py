@@ -1,5 +1,6 @@
 """examples/train_ddp.py learns, and learns the same through rsccl as through torch's backends."""
 
+import contextlib
 import re
 import runpy
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from harness.commands import ROOT, torchrun
 
 EXAMPLE = ROOT / "examples" / "train_ddp.py"
+PF_EXITING = 4
 
 
 def _main(argv):
@@ -37,8 +39,14 @@ def test_losses_match_torchs_backend(ranks, device, size, reference):
 
 def _gloo_threads_left(me):
     _losses(me, "gloo")
-    names = [file.read_text().strip() for file in Path("/proc/self/task").glob("*/comm")]
-    return [name for name in names if "gloo" in name]
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        # A thread that has been joined is listed a moment longer.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            name, _, fields = (task / "stat").read_text().rpartition(")")
+            if "gloo" in name and not int(fields.split()[6]) & PF_EXITING:
+                names.append(name)
+    return names
 
 
 def test_it_leaves_no_gloo_thread_to_abort_the_exit(launch):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import rsccl
+from faults.common import set_timeout
 
 BLOCK = 128
 TOPS = {"fp8": (448.0, 416.0), "int8": (127.0, 126.0), "int4": (7.0, 6.0)}
@@ -226,4 +227,6 @@ def test_ranks_that_ask_for_different_algorithms_are_told(launch, other):
 
 
 def test_a_rank_that_does_not_call_is_named(launch):
-    launch(2, timeout=2).run(_fails, ["int8"], "rank 1", on=[0])
+    ranks = launch(2)
+    ranks.run(set_timeout, 1)
+    ranks.run(_fails, ["int8"], "rank 1", on=[0])

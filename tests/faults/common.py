@@ -1,9 +1,14 @@
 """What the fault tests share. Functions whose first argument is `me` run on a rank."""
 
+import contextlib
 import dataclasses
+import functools
 import gc
 import os
+import signal
 import socket
+import sys
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -95,13 +100,30 @@ def holdings(me):
     }
 
 
+def descriptors():
+    """What each descriptor of the process is, but for those that another thread is closing."""
+    targets = {}
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            targets[int(fd)] = os.readlink(f"/proc/self/fd/{fd}")
+    return targets
+
+
 def tcp_sockets():
     """A copy of each TCP socket of the process, open until the next is taken."""
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        if "socket:" in os.path.realpath(f"/proc/self/fd/{fd}"):
-            with socket.socket(fileno=os.dup(fd)) as found:
-                if found.family != socket.AF_UNIX:
-                    yield found
+    for fd, target in descriptors().items():
+        if not target.startswith("socket:"):
+            continue
+        try:
+            copy = os.dup(fd)
+        except OSError:  # It has been closed since.
+            continue
+        if os.readlink(f"/proc/self/fd/{copy}") != target:  # Its number has been taken again.
+            os.close(copy)
+            continue
+        with socket.socket(fileno=copy) as found:
+            if found.family != socket.AF_UNIX:
+                yield found
 
 
 def excess(me, baseline):
@@ -112,6 +134,35 @@ def excess(me, baseline):
         if not more or time.monotonic() > deadline:
             return more
         time.sleep(0.05)
+
+
+def wait_of_all_reduce(tensor, is_async):
+    """The last step of an all-reduce. Torch's steps before it let go of the GIL too."""
+    if is_async:
+        return dist.all_reduce(tensor, async_op=True).wait
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    return functools.partial(dist.group.WORLD.allreduce, [tensor], options)
+
+
+def during_the_next_wait(act):
+    """Starts a thread that calls `act` only once this one has let go of the GIL."""
+    usual, may_act = sys.getswitchinterval(), threading.Lock()
+
+    def run():
+        may_act.acquire()
+        sys.setswitchinterval(usual)
+        act()
+
+    sys.setswitchinterval(PROMPT)
+    may_act.acquire()
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    may_act.release()
+    return thread
+
+
+def press_ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)
 
 
 def eventually(condition):

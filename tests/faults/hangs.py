@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from faults.common import during_the_next_wait
 from harness.commands import python
 
 FOR_EVER = 3600
@@ -75,14 +76,11 @@ def deadlock(me):
 
 def gil_held(me):
     def decode(secret="hunter2"):
-        time.sleep(0.1)
         # Unlike `CDLL`, this keeps the GIL during the call.
         ctypes.PyDLL(None).sleep(FOR_EVER)  # holds the GIL
 
     if me.rank == 1:
-        thread = threading.Thread(target=decode, daemon=True)
-        thread.start()
-        thread.join()  # joins
+        during_the_next_wait(decode).join()  # joins
     step(me)
 
 

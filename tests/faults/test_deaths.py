@@ -10,6 +10,7 @@ import torch.distributed as dist
 from faults.common import (
     all_reduce,
     caught,
+    descriptors,
     eventually,
     expect,
     forever,
@@ -49,12 +50,8 @@ def test_a_forked_child_does_not_hide_a_death(launch, layout):
         os.kill(child, signal.SIGKILL)
 
 
-def _descriptors():
-    return {int(fd): os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}
-
-
 def _hand_over_sockets(me, address):
-    sockets = [fd for fd, target in _descriptors().items() if "socket:" in target]
+    sockets = [fd for fd, target in descriptors().items() if "socket:" in target]
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as courier:
         courier.connect(address)
         socket.send_fds(courier, [b"sockets"], sockets)
@@ -90,7 +87,7 @@ def test_a_kill_is_logged_without_waiting_for_a_call_to_raise(launch, killed):
     ranks.start(_end_abruptly, killed, on=[1])
     expect(ranks.run(caught, all_reduce, on=[0]), "rank 1, ", "died")
     warning = f"WARN] group 0: rank 1, pid {ranks.pids[1]} on "
-    assert ranks.output(0).count(warning) == killed
+    eventually(lambda: ranks.output(0).count(warning) == killed)
 
 
 def test_a_group_without_the_dead_rank_goes_on(launch):
@@ -159,7 +156,7 @@ def _files_in_use(me):
         shared = [line.split(maxsplit=5)[-1].strip() for line in maps if " rw-s " in line]
     with open("/proc/net/unix") as table:
         rows = [line.split() for line in table]
-    mine = _descriptors().values()
+    mine = descriptors().values()
     named = [row[7] for row in rows if len(row) == 8 and any(f"[{row[6]}]" in fd for fd in mine)]
     return shared + named
 

@@ -11,20 +11,37 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from faults.common import PROMPT, all_reduce, barrier, caught, excess, expect, holdings, new_group
+from faults.common import (
+    PROMPT,
+    all_reduce,
+    barrier,
+    caught,
+    during_the_next_wait,
+    excess,
+    expect,
+    holdings,
+    new_group,
+    press_ctrl_c,
+    wait_of_all_reduce,
+)
 from harness import rank as inside
 
 WAITS = {
-    "blocking": all_reduce,
-    "async": lambda me: dist.all_reduce(torch.ones(4), async_op=True).wait(),
-    "recv": lambda me: dist.recv(torch.empty(4), 1),
+    "blocking": lambda tensor: wait_of_all_reduce(tensor, is_async=False),
+    "async": lambda tensor: wait_of_all_reduce(tensor, is_async=True),
+    "recv": lambda tensor: dist.irecv(tensor, 1).wait,
 }
 
 
-def _interrupted(me, wait):
+def _interrupted(me, kind):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-    WAITS[wait](me)
+    wait = WAITS[kind](torch.ones(4))
+    during_the_next_wait(press_ctrl_c)
+    wait()
+
+
+def _receive_from(me, rank):
+    dist.recv(torch.empty(4), rank)
 
 
 @pytest.mark.parametrize("wait", WAITS)
@@ -32,7 +49,8 @@ def test_ctrl_c_ends_a_wait_and_peers_learn_who_it_was(launch, layout, wait):
     ranks = launch(2, env=layout)
     [outcome] = ranks.run(caught, _interrupted, wait, on=[0])
     assert outcome.type is KeyboardInterrupt and outcome.seconds < PROMPT, outcome
-    expect(ranks.run(caught, barrier, on=[1]), "rank 0 was interrupted")
+    # A collective could meet the one that rank 0 had begun, ahead of the news.
+    expect(ranks.run(caught, _receive_from, 0, on=[1]), "rank 0 was interrupted")
 
 
 def _end_with_work_pending(me, end):
@@ -110,7 +128,7 @@ def test_a_rank_may_leave_before_its_peer_is_done(launch, layout):
 
 
 def _receive(me):
-    dist.recv(torch.empty(4), 2)
+    _receive_from(me, 2)
 
 
 @pytest.mark.parametrize("call", [all_reduce, _receive])

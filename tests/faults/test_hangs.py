@@ -27,6 +27,15 @@ def _shows(text, phrases):
     assert "hunter2" not in text
 
 
+def _status_with(pid, phrases):
+    """The first answer that has all of `phrases`, or else the last one before any timeout."""
+    deadline = time.monotonic() + 3
+    while True:
+        text = status(pid).stdout
+        if all(phrase in text for phrase in phrases) or time.monotonic() > deadline:
+            return text
+
+
 def _start(launch, hosts):
     ranks = launch(2, backend="rsccl" if hosts == 1 else None)
     if hosts == 2:
@@ -43,13 +52,14 @@ def test_the_line_at_fault_is_shown(launch, hosts):
     jobs = {program: _start(launch, hosts) for program in hangs.SHOWN}
     for program, ranks in jobs.items():
         ranks.start(caught, program)
-    time.sleep(0.5)
 
     for program, ranks in jobs.items():
+        stuck = [f"pid {ranks.pids[1]} on ", *hangs.SHOWN[program]]
+        waiting = ["rank 0: waiting for rank 1", f"main thread: {line('waits')}"]
         # Through the rank that is stuck, whose GIL may be held.
-        text = status(ranks.pids[1]).stdout
-        _shows(text, [f"pid {ranks.pids[1]} on ", *hangs.SHOWN[program]])
-        _shows(text, ["rank 0: waiting for rank 1", f"main thread: {line('waits')}"])
+        text = _status_with(ranks.pids[1], stuck + waiting)
+        _shows(text, stuck)
+        _shows(text, waiting)
 
     for program, ranks in jobs.items():
         stack = ["Python stack of rank 1:", *hangs.SHOWN[program]]

@@ -14,7 +14,18 @@ import torch
 import torch.distributed as dist
 
 import rsccl
-from faults.common import PROMPT, all_reduce, barrier, caught, new_group, set_timeout
+from faults.common import (
+    PROMPT,
+    all_reduce,
+    barrier,
+    caught,
+    during_the_next_wait,
+    eventually,
+    new_group,
+    press_ctrl_c,
+    set_timeout,
+    wait_of_all_reduce,
+)
 
 
 def _close_standard_streams(me):
@@ -63,35 +74,50 @@ def test_a_warning_that_cannot_be_written_stops_nothing(launch, how):
     assert ranks.run(all_reduce, 4, "later") == [2, 2]
 
 
-def _sum_with_a_signal(me, is_async):
+def _sum_with_a_signal(me, is_async, sign):
+    def handle(*_):
+        sign.touch()
+        handled.append(dist.barrier())
+
     handled, total = [], torch.ones(1 << 20)
-    signal.signal(signal.SIGINT, lambda *_: handled.append(dist.barrier()))
+    signal.signal(signal.SIGINT, handle)
+    if me.rank == 1:
+        eventually(sign.exists)
+    wait = wait_of_all_reduce(total, is_async)
     if me.rank == 0:
-        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
-    time.sleep(0.5 * me.rank)
-    dist.all_reduce(total, async_op=True).wait() if is_async else dist.all_reduce(total)
+        during_the_next_wait(press_ctrl_c)
+    wait()
     if me.rank == 1:
         signal.raise_signal(signal.SIGINT)
     return total.unique().item(), len(handled)
 
 
-def test_a_sigint_handler_may_call_the_group_during_a_call(launch, layout):
+def test_a_sigint_handler_may_call_the_group_during_a_call(launch, layout, tmp_path):
     ranks = launch(2, env=layout)
     for is_async in (False, True):
-        assert ranks.run(_sum_with_a_signal, is_async, timeout=PROMPT) == [(2, 1)] * 2
+        sign = tmp_path / f"handling {is_async}"
+        assert ranks.run(_sum_with_a_signal, is_async, sign, timeout=PROMPT) == [(2, 1)] * 2
 
 
-def _sum_beside_a_thread_that_holds_the_gil(me):
+def _sum_beside_a_thread_that_holds_the_gil(me, sign):
+    def hold():
+        sign.touch()
+        ctypes.PyDLL(None).sleep(3)
+
+    wait = wait_of_all_reduce(total := torch.ones(1 << 20), is_async=False)
     if me.rank == 0:
-        threading.Timer(0.1, ctypes.PyDLL(None).sleep, [3]).start()
-    time.sleep(0.4 * me.rank)
-    return all_reduce(me, 1 << 20)
+        during_the_next_wait(hold)
+    else:
+        eventually(sign.exists)
+        time.sleep(0.3)
+    wait()
+    return total.unique().item()
 
 
-def test_data_moves_while_another_thread_holds_the_gil(launch, layout):
+def test_data_moves_while_another_thread_holds_the_gil(launch, layout, tmp_path):
     ranks = launch(2, env=layout)
     ranks.run(set_timeout, 2)
-    assert ranks.run(_sum_beside_a_thread_that_holds_the_gil) == [2, 2]
+    assert ranks.run(_sum_beside_a_thread_that_holds_the_gil, tmp_path / "holding") == [2, 2]
 
 
 def _ticks_while_dropping_a_communicator(me):

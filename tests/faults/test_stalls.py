@@ -11,6 +11,12 @@ from faults.common import all_reduce, barrier, caught, expect, new_group, set_ti
 CALL = "all_reduce(4 x float32, SUM) #2 timed out on rank "
 
 
+def _all_reduce_twice(me):
+    """The first call may succeed, with what the peers sent before they gave up."""
+    all_reduce(me)
+    all_reduce(me)
+
+
 def test_a_rank_that_never_calls_is_named_with_its_last_operation(launch, layout):
     ranks = launch(4, env=layout)
     ranks.run(barrier)
@@ -25,13 +31,7 @@ def test_a_rank_that_never_calls_is_named_with_its_last_operation(launch, layout
     ]
     expect(outcomes, *phrases)
     assert max(outcome.seconds for outcome in outcomes) >= 1
-    expect(ranks.run(caught, all_reduce, on=[1]), *phrases)
-
-
-def _all_reduce_twice(me):
-    """The first call may succeed, with what the peers sent before they gave up."""
-    all_reduce(me)
-    all_reduce(me)
+    expect(ranks.run(caught, _all_reduce_twice, on=[1]), *phrases)
 
 
 def test_a_stopped_rank_is_named_and_hears_of_it_on_waking(launch, layout):

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import rsccl
-from faults.common import all_reduce, barrier, caught, new_group, set_timeout
+from faults.common import all_reduce, barrier, caught, eventually, new_group, set_timeout
 from harness.rank import destroy
 from rsccl import _cli
 
@@ -39,7 +39,7 @@ def test_a_mismatch_is_written_out_and_found(launch, traces, trace):
     ranks.run(barrier)
     ranks.run(caught, _unlike)
     ranks.run(destroy)
-    assert str(traces) in ranks.output(0)
+    eventually(lambda: str(traces) in ranks.output(0))
     text = trace()
     assert "Read the records of 3 of 3 ranks." in text
     assert "Group 0 parted at CPU collective #2: " in text
@@ -313,4 +313,4 @@ def test_a_directory_that_cannot_be_written_does_not_mask_the_failure(launch, tm
     assert all(outcome.type is OSError for outcome in ranks.run(caught, _dump))
     assert all("1008" in outcome.message for outcome in ranks.run(caught, _unlike))
     ranks.run(destroy)
-    assert "could not be recorded" in ranks.output(0)
+    eventually(lambda: "could not be recorded" in ranks.output(0))

@@ -152,11 +152,17 @@ class Ranks:
     def _account(self, rank, answers):
         kind, detail = answers.get(rank, ("did not answer", ""))
         if rank not in answers and self._processes[rank].is_alive():
-            os.kill(self.pids[rank], inside.DUMP_STACKS)
-            time.sleep(0.2)
+            self._dump_stacks(rank)
         detail = "" if kind == "returned" else detail
         output = self.output(rank)[self._output_before_call[rank] :]
         return f"--- rank {rank} {kind}\n{detail}\n{output[-OUTPUT_TAIL:]}"
+
+    def _dump_stacks(self, rank):
+        before, deadline = len(self.output(rank)), time.monotonic() + GRACE_SECONDS
+        os.kill(self.pids[rank], inside.DUMP_STACKS)
+        # The main thread comes last, and this frame is below the test's own.
+        while " in serve\n" not in self.output(rank)[before:] and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def exit_code(self, rank, timeout=10):
         """Waits for `rank` to end. Negative for a signal, None if it is still running."""

@@ -105,17 +105,20 @@ def _train(me, address, folder, timeout):
     reference = _layers(me.device)
     model = nn.parallel.DistributedDataParallel(copy.deepcopy(reference), bucket_cap_mb=0.0005)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    is_last = me.tensor([0])
 
     def backward(step):
         optimizer.zero_grad()
         _loss(model, step, dist.get_rank()).backward()
+        # Workers see the file at different times, and must stop at one step.
+        dist.all_reduce(is_last.fill_((folder / "last").exists()))
 
     with _noting_blame(folder):
         for step in job.run(backward, 10**9, [model, optimizer]):
             _check_gradients(model, reference, step)
             optimizer.step()
             _write(folder / f"{os.getpid()}.step", [step, dist.get_world_size(), time.monotonic()])
-            if (folder / "last").exists() and step >= json.loads((folder / "last").read_text()):
+            if is_last:
                 break
     moments = [it["exp_avg"] for it in optimizer.state.values()]
     values = torch.cat([it.detach().flatten() for it in [*model.parameters(), *moments]])
@@ -228,7 +231,7 @@ class Chaos:
                 self.await_step(self.workers)
         self.join(max(FEWEST - len(self.workers), 0))
         self.await_step(self.workers)
-        _write(self.folder / "last", self.step + 50)
+        (self.folder / "last").touch()
         ends = [worker.results(timeout=HANG)[0] for worker in self.workers]
         assert ends == [(*ends[0][:2], {})] * len(ends)
         # CUDA keeps threads and descriptors, so there the youngest worker is the measure.

@@ -19,13 +19,16 @@ from faults.common import (
     PROMPT,
     all_reduce,
     caught,
+    eventually,
     excess,
     expect,
     holdings,
     set_timeout,
     tcp_sockets,
 )
+from faults.hangs import states
 from rsccl import _launcher
+from rsccl._status.ranks import is_stopped
 
 
 def lost(me, function, *args):
@@ -71,11 +74,16 @@ def _shrink(me, excluded):
 
 def test_ranks_that_die_together_are_all_listed(launch, layout):
     ranks, alive = launch(5, env=layout), [1, 2, 4]
+    survivors = [ranks.pids[rank] for rank in alive]
+    # A survey waits for the last of the control links, over which a death is seen.
+    states(survivors[0])
     # Stopped, the survivors cannot have a verdict before the second death.
-    for ending in (signal.SIGSTOP, signal.SIGCONT):
-        for rank in alive:
-            os.kill(ranks.pids[rank], ending)
-        kill(ranks, *([0, 3] if ending == signal.SIGSTOP else []))
+    for pid in survivors:
+        os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: all(map(is_stopped, survivors)))
+    kill(ranks, 0, 3)
+    for pid in survivors:
+        os.kill(pid, signal.SIGCONT)
     assert ranks.run(lost, all_reduce, on=alive) == [[0, 3]] * 3
     assert ranks.run(_shrink, [0, 3], on=alive) == [alive] * 3
 

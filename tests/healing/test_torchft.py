@@ -97,7 +97,10 @@ def _fail_and_configure_again(me, port):
 
     group, tensor = ProcessGroupRsccl(TIMEOUT), torch.ones(1)
     group.configure(f"127.0.0.1:{port}/first", "0", me.rank, 2)
+    # An abort would also end a `configure` that a slower rank is still in.
+    (store := dist.TCPStore("127.0.0.1", port)).set(f"configured/{me.rank}", "")
     if me.rank == 0:
+        store.wait(["configured/1"])
         group.abort()
     assert group.allreduce([tensor], dist.ReduceOp.SUM).wait()
     assert "rank 0 aborted the group" in str(group.errored())

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -36,6 +37,7 @@ ncclResult_t memory_statistic(ncclComm_t, int, long*) __asm__("ncclCommMemStats"
 
 static ncclUniqueId id, second_id;
 static int rank, size;
+static atomic_int* calls_made;  // by all ranks
 
 static ncclComm_t join(void) {
   ncclComm_t comm;
@@ -55,6 +57,13 @@ static void meet(ncclComm_t comm) {
   ncclComm_t none = comm;
   OK(ncclCommSplit(comm, NCCL_SPLIT_NOCOLOR, 0, &none, NULL));
   CHECK(none == NULL);
+}
+
+// A rank that goes astray waits for this, or the failure could end its peers' calls too soon.
+static void await_the_others_calls(void) {
+  while (*calls_made < size - 1) {
+    usleep(1000);
+  }
 }
 
 static ncclResult_t state_other_than(ncclResult_t old, ncclComm_t comm) {
@@ -213,10 +222,11 @@ static void dead_rank(void) {
   ncclComm_t comm = join(), survivors;
   stand_in_is_stuck = 1;
   if (rank == 1) {
-    usleep(200000);
+    await_the_others_calls();
     _exit(0);
   }
   OK(ncclAllReduce(AT(8), AT(8), 1, ncclFloat, ncclSum, comm, AT(11)));
+  ++*calls_made;
   CHECK(state_other_than(ncclSuccess, comm) == ncclRemoteError);
   CHECK(strstr(ncclGetLastError(comm), "rank 1") && strstr(ncclGetLastError(NULL), "died"));
   FAILS(ncclBcast(AT(8), 1, ncclInt8, 0, comm, NULL), ncclRemoteError, "rank 1");
@@ -234,7 +244,14 @@ static void dead_rank(void) {
 
 static void mismatched_rank(void) {
   ncclComm_t comm = join();
-  OK(ncclAllReduce(AT(8), AT(8), rank == 2 ? 5 : 4, ncclFloat, ncclSum, comm, NULL));
+  if (rank == 2) {
+    await_the_others_calls();
+    const ncclResult_t result = ncclAllReduce(AT(8), AT(8), 5, ncclFloat, ncclSum, comm, NULL);
+    CHECK(result == ncclSuccess || result == ncclInvalidUsage);
+  } else {
+    OK(ncclAllReduce(AT(8), AT(8), 4, ncclFloat, ncclSum, comm, NULL));
+    ++*calls_made;
+  }
   CHECK(state_other_than(ncclSuccess, comm) == ncclInvalidUsage);
   CHECK(strstr(ncclGetLastError(comm), "rank 2") && strstr(ncclGetLastError(comm), "all_reduce"));
   OK(ncclCommDestroy(comm));
@@ -350,6 +367,8 @@ int main(int count, char** arguments) {
   }
   OK(ncclGetUniqueId(&id));
   OK(ncclGetUniqueId(&second_id));
+  calls_made =
+      mmap(NULL, sizeof *calls_made, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   for (size = cases[index].ranks; rank < size; ++rank) {
     if (fork() == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);

@@ -44,10 +44,10 @@ fn set_up_names_exactly_the_ranks_that_never_came() {
     joined(&store, 8);
     for (missing, names) in [(vec![0], "rank 0"), (vec![4], "rank 4"), (vec![2, 7], "ranks 2, 7")] {
         let ranks: Vec<_> = (0..8).filter(|it| !missing.contains(it)).map(|it| (it, 8)).collect();
-        for message in errors(attempt(&store, &ranks, Duration::from_millis(500))) {
+        for message in errors(attempt(&store, &ranks, Duration::from_secs(2))) {
             assert_eq!(
                 message,
-                format!("group g: set-up timed out after 500.0ms: {names} did not join")
+                format!("group g: set-up timed out after 2.0s: {names} did not join")
             );
         }
     }

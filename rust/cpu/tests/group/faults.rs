@@ -240,14 +240,20 @@ fn a_rank_without_the_secret_gets_no_link() {
 
 #[test]
 fn set_up_names_a_rank_that_is_late_gone_or_of_another_version() {
-    let refusal = |change: fn(&mut Roster, &mut Vec<rsccl_cpu::Endpoint>)| {
+    let refusal = |timeout, change: fn(&mut Roster, &mut Vec<rsccl_cpu::Endpoint>)| {
         let mut endpoints = vec![endpoint(None), endpoint(None)];
         let mut roster = roster(&[0, 0], &endpoints);
         change(&mut roster, &mut endpoints);
         let supervisor = Arc::new(FakeSupervisor::default());
-        endpoints.remove(0).connect(&roster, supervisor, SHORT, &|| false).err().unwrap().message
+        endpoints.remove(0).connect(&roster, supervisor, timeout, &|| false).err().unwrap().message
     };
-    assert_eq!(refusal(|_, _| {}), "rank 1 did not share its memory in 100.0ms");
-    assert_eq!(refusal(|_, all| all.truncate(1)), "rank 1 left while the group was being set up");
-    assert!(refusal(|roster, _| roster.peer_info[1][1] = b'9').starts_with("rank 1 runs rsccl 9."));
+    assert_eq!(refusal(SHORT, |_, _| {}), "rank 1 did not share its memory in 100.0ms");
+    assert_eq!(
+        refusal(TIMEOUT, |_, all| all.truncate(1)),
+        "rank 1 left while the group was being set up"
+    );
+    assert!(
+        refusal(TIMEOUT, |roster, _| roster.peer_info[1][1] = b'9')
+            .starts_with("rank 1 runs rsccl 9.")
+    );
 }

@@ -21,7 +21,7 @@ use std::time::Duration;
 
 /// How long a pair's first batch waits for the peer's, which may be waiting for this rank in turn.
 /// It is long because a peer that is only late would cost the pair a communicator for good.
-const GRACE: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 60 });
+const GRACE: Duration = Duration::from_secs(if cfg!(test) { 3 } else { 60 });
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Notice {

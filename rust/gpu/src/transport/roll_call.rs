@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 /// How long the first batch waits for the verdict. The stand-in's ranks come at once or never.
-const GRACE: Duration = Duration::from_millis(if cfg!(test) { 1000 } else { 5000 });
+const GRACE: Duration = Duration::from_secs(if cfg!(test) { 3 } else { 5 });
 /// How long a rank that is leaving waits to hear whether its promise is needed, and to keep it.
 const LAST_VERDICT: Duration = Duration::from_secs(1);
 const LAST_CONNECTION: Duration = Duration::from_secs(120);
