@@ -1,6 +1,6 @@
 //! One TCP connection between two processes, carrying frames for any number of groups.
 
-use crate::peer_info::{MemberId, encode};
+use crate::peer_info::{Contact, MemberId, encode};
 use rsccl_core::Rank;
 use rsccl_core::watch::Message;
 use rsccl_net::{Claim, Handshake, Refusal, Secret, Stream};
@@ -28,14 +28,22 @@ pub struct Frame {
 /// One end of a link: a local member, and the rank at the other end.
 pub type Link = (MemberId, Rank);
 
+/// What it takes to dial a process again.
+#[derive(Clone, Copy)]
+pub struct Dialed {
+    pub contact: Contact,
+    pub claim: Claim,
+    pub tries: u32,
+}
+
 pub struct Connection {
     stream: Stream,
     handshake: Option<Handshake>,
     inbox: Vec<u8>,
     outbox: VecDeque<u8>,
-    /// The node, if this end dialed it. Only the dialer opens links and only it closes the
-    /// connection for lack of them, so the two never cross.
-    pub dialed: Option<u128>,
+    /// Only the dialer opens links and only it closes the connection for lack of them, so the two
+    /// never cross.
+    pub dialed: Option<Dialed>,
     /// The link that the dialer named in its handshake, if this end accepted.
     pub claimed: Option<Link>,
     pub links: HashSet<Link>,
@@ -45,10 +53,11 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(stream: Stream, handshake: Handshake, dialed: Option<u128>) -> Self {
+    pub fn new(stream: Stream, dialed: Option<Dialed>) -> Self {
+        let dial = |it: Dialed| Handshake::dial(it.claim, &it.contact.key);
         Self {
             stream,
-            handshake: Some(handshake),
+            handshake: Some(dialed.map_or_else(Handshake::accept, dial)),
             inbox: Vec::new(),
             outbox: VecDeque::new(),
             dialed,
@@ -57,6 +66,12 @@ impl Connection {
             since: Instant::now(),
             is_closing: false,
         }
+    }
+
+    /// Starts over on `stream`. Nothing is lost, since no frame is written before the proof.
+    pub fn restart(&mut self, stream: Stream, dialed: Dialed) {
+        let (outbox, links) = (std::mem::take(&mut self.outbox), std::mem::take(&mut self.links));
+        *self = Self { outbox, links, ..Self::new(stream, Some(dialed)) };
     }
 
     pub fn is_proved(&self) -> bool {

@@ -1,13 +1,13 @@
 //! Carries every group's links over as few connections as there are neighbouring processes.
 
-use crate::connection::{Connection, Frame, Link};
+use crate::connection::{Connection, Dialed, Frame, Link};
 use crate::peer_info::{Contact, MemberId, PROCESS};
 use crate::reserve::Reserve;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use rsccl_core::watch::{Loss, Message};
 use rsccl_core::{Error, Rank, Result};
-use rsccl_net::{Claim, Handshake, Listener, Refusal, Secret, Stream, connect, random};
+use rsccl_net::{Claim, Listener, Refusal, Secret, Stream, connect, random};
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::io::{self, ErrorKind};
@@ -20,6 +20,8 @@ const LISTENER: Token = Token(1);
 const IDLE_LIMIT: Duration = Duration::from_secs(10);
 /// Strays must not use up the process's descriptors.
 const MOST_UNPROVED: usize = 256;
+/// A dying process may still listen when it has begun to hang up.
+const MOST_DIALS: u32 = 3;
 
 pub enum Event {
     Received(Message),
@@ -165,13 +167,13 @@ impl ConnectionManager {
         for token in std::mem::take(&mut self.touched) {
             let Some(connection) = self.connections.get_mut(&token) else { continue };
             connection.flush();
-            if let Some(node) = connection.dialed
+            if let Some(dialed) = connection.dialed
                 && connection.links.is_empty()
                 && connection.backlog() == 0
                 && !connection.is_closing
             {
                 connection.finish_writing();
-                self.dialed.remove(&node);
+                self.dialed.remove(&dialed.contact.node);
             }
         }
     }
@@ -204,7 +206,7 @@ impl ConnectionManager {
         connection.claimed = connection.claimed.or(claimed.get());
         self.touched.insert(token);
         frames.into_iter().for_each(|frame| self.dispatch(token, frame));
-        if let Err(refusal) = result {
+        if let Err(refusal) = result.or_else(|refusal| self.dial_again(token, refusal)) {
             self.hang_up(token, &refusal);
         }
     }
@@ -231,7 +233,7 @@ impl ConnectionManager {
             {
                 self.connections.remove(&oldest);
             }
-            if let Ok(token) = self.adopt(stream, Handshake::accept(), None) {
+            if let Ok(token) = self.adopt(stream, None) {
                 self.ready(token);
             }
         }
@@ -243,23 +245,34 @@ impl ConnectionManager {
         }
         let from = self.members.get(&member).map_or(0, |member| member.rank);
         let claim = Claim { group: contact.node, from, to: contact.member as Rank };
-        let handshake = Handshake::dial(claim, &contact.key);
         let stream = self.reserve.open(|| connect(&contact.endpoint))?;
-        let token = self.adopt(stream, handshake, Some(contact.node))?;
+        let token = self.adopt(stream, Some(Dialed { contact: *contact, claim, tries: 1 }))?;
         self.dialed.insert(contact.node, token);
         Ok(token)
     }
 
-    fn adopt(
-        &mut self,
-        stream: Stream,
-        handshake: Handshake,
-        node: Option<u128>,
-    ) -> io::Result<Token> {
+    /// A process hangs up on a handshake when it dies, or when it is crowded with strays. Only
+    /// another try tells which. Any other `refusal` is given back.
+    fn dial_again(&mut self, token: Token, refusal: Refusal) -> Result<(), Refusal> {
+        let connection = self.connections.get_mut(&token).expect("it has just been read");
+        let was_cut_short = matches!(&refusal, Refusal::Io(error) if is_hang_up(error))
+            && !connection.is_proved()
+            && !connection.links.is_empty();
+        let Some(dialed) = connection.dialed.filter(|it| was_cut_short && it.tries < MOST_DIALS)
+        else {
+            return Err(refusal);
+        };
+        let stream = self.reserve.open(|| connect(&dialed.contact.endpoint))?;
+        watch(&self.registry, &stream, token)?;
+        connection.restart(stream, Dialed { tries: dialed.tries + 1, ..dialed });
+        self.reserve.take_back();
+        Ok(())
+    }
+
+    fn adopt(&mut self, stream: Stream, dialed: Option<Dialed>) -> io::Result<Token> {
         self.last_token.0 += 1;
-        let both = Interest::READABLE | Interest::WRITABLE;
-        self.registry.register(&mut SourceFd(&stream.as_raw_fd()), self.last_token, both)?;
-        self.connections.insert(self.last_token, Connection::new(stream, handshake, node));
+        watch(&self.registry, &stream, self.last_token)?;
+        self.connections.insert(self.last_token, Connection::new(stream, dialed));
         Ok(self.last_token)
     }
 
@@ -316,8 +329,8 @@ impl ConnectionManager {
 
     fn hang_up(&mut self, token: Token, refusal: &Refusal) {
         let Some(connection) = self.connections.remove(&token) else { return };
-        if let Some(node) = connection.dialed.filter(|_| !connection.is_closing) {
-            self.dialed.remove(&node);
+        if let Some(dialed) = connection.dialed.filter(|_| !connection.is_closing) {
+            self.dialed.remove(&dialed.contact.node);
         }
         let event = |was_heard: bool| match refusal {
             Refusal::Io(error) => Event::Lost(loss(error, was_heard || connection.is_proved())),
@@ -341,64 +354,23 @@ impl ConnectionManager {
     }
 }
 
+fn watch(registry: &Registry, stream: &Stream, token: Token) -> io::Result<()> {
+    let both = Interest::READABLE | Interest::WRITABLE;
+    registry.register(&mut SourceFd(&stream.as_raw_fd()), token, both)
+}
+
+fn is_hang_up(error: &io::Error) -> bool {
+    use ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
+}
+
 fn loss(error: &io::Error, was_proved: bool) -> Loss {
-    use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
-    match error.kind() {
-        UnexpectedEof | ConnectionReset | BrokenPipe | ConnectionRefused if was_proved => {
-            Loss::Closed
-        }
-        ConnectionRefused => Loss::Absent,
-        _ => Loss::Broken(error.to_string()),
+    match error.kind() == ErrorKind::ConnectionRefused {
+        is_refused if was_proved && (is_refused || is_hang_up(error)) => Loss::Closed,
+        true => Loss::Absent,
+        false => Loss::Broken(error.to_string()),
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use mio::{Events, Poll};
-
-    struct Node {
-        poll: Poll,
-        manager: ConnectionManager,
-        began: Instant,
-    }
-
-    impl Node {
-        fn new(member: MemberId, rank: Rank) -> Self {
-            let poll = Poll::new().unwrap();
-            let mut manager = ConnectionManager::new(poll.registry().try_clone().unwrap()).unwrap();
-            manager.add_member(member, rank);
-            Self { poll, manager, began: Instant::now() }
-        }
-
-        fn run_briefly(&mut self) {
-            assert!(self.began.elapsed() < Duration::from_secs(30), "it never happened");
-            let mut events = Events::with_capacity(8);
-            self.poll.poll(&mut events, Some(Duration::from_millis(1))).unwrap();
-            events.iter().for_each(|event| self.manager.ready(event.token()));
-            self.manager.flush();
-        }
-    }
-
-    #[test]
-    fn a_death_in_the_middle_of_a_second_handshake_is_a_death() {
-        let (mut own, mut peer) = (Node::new(10, 0), Node::new(11, 1));
-        let unanswered = Listener::bind().unwrap();
-        let contact = Contact { endpoint: unanswered.endpoint(), ..peer.manager.contact(11) };
-        own.manager.send((10, 1), Some(&contact), Message::Hello);
-        peer.manager.send((11, 0), Some(&own.manager.contact(10)), Message::Hello);
-        while own.manager.events.pop_front().is_none() {
-            peer.run_briefly();
-            own.run_briefly();
-        }
-        drop(peer);
-        while own.manager.connections.len() > 1 {
-            own.run_briefly();
-        }
-        drop(unanswered);
-        while own.manager.events.is_empty() {
-            own.run_briefly();
-        }
-        assert!(matches!(own.manager.events[0], ((10, 1), Event::Lost(Loss::Closed))));
-    }
-}
+mod tests;
