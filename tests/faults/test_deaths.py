@@ -85,9 +85,10 @@ def test_a_kill_is_logged_without_waiting_for_a_call_to_raise(launch, killed):
     """torchrun ends the survivors before they raise. A plain exit may be the job's own end."""
     ranks = launch(2, fresh=True)  # a fork server would reap the rank at once
     ranks.start(_end_abruptly, killed, on=[1])
-    expect(ranks.run(caught, all_reduce, on=[0]), "rank 1, ", "died")
     warning = f"WARN] group 0: rank 1, pid {ranks.pids[1]} on "
-    eventually(lambda: ranks.output(0).count(warning) == killed)
+    eventually(lambda: not killed or warning in ranks.output(0))
+    expect(ranks.run(caught, all_reduce, on=[0]), "rank 1, ", "died")
+    assert ranks.output(0).count(warning) == killed
 
 
 def test_a_group_without_the_dead_rank_goes_on(launch):

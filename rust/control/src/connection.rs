@@ -78,6 +78,12 @@ impl Connection {
         self.handshake.is_none()
     }
 
+    /// Whether it came unasked and has not even named this process. One that has was answered, and
+    /// may take itself for connected already.
+    pub fn is_stray(&self) -> bool {
+        self.dialed.is_none() && self.claimed.is_none()
+    }
+
     pub fn backlog(&self) -> usize {
         self.outbox.len()
     }

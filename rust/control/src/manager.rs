@@ -16,10 +16,10 @@ use std::time::{Duration, Instant};
 
 pub const WAKER: Token = Token(0);
 const LISTENER: Token = Token(1);
-/// How long a connection may stay unproved, or stay open without links.
+/// How long a stray may stay, or a connection stay open without links.
 const IDLE_LIMIT: Duration = Duration::from_secs(10);
 /// Strays must not use up the process's descriptors.
-const MOST_UNPROVED: usize = 256;
+const MOST_STRAYS: usize = 256;
 /// A dying process may still listen when it has begun to hang up.
 const MOST_DIALS: u32 = 3;
 
@@ -214,7 +214,7 @@ impl ConnectionManager {
     /// Drops connections that nobody uses, and accepts any that had to wait for a descriptor.
     pub fn sweep(&mut self) {
         let expired = |it: &Connection| {
-            let unused = it.links.is_empty() && (it.dialed.is_some() || !it.is_proved());
+            let unused = it.links.is_empty() && (it.dialed.is_some() || it.is_stray());
             unused && it.since.elapsed() > IDLE_LIMIT
         };
         let tokens = self.connections.iter().filter(|(_, it)| expired(it)).map(|(token, _)| *token);
@@ -226,10 +226,9 @@ impl ConnectionManager {
 
     fn accept(&mut self) {
         while let Ok(Some(stream)) = self.reserve.open(|| self.listener.accept()) {
-            let unproved =
-                self.connections.iter().filter(|(_, it)| !it.is_proved() && it.dialed.is_none());
-            if unproved.clone().count() >= MOST_UNPROVED
-                && let Some(oldest) = unproved.map(|(token, _)| *token).min()
+            let strays = self.connections.iter().filter(|(_, it)| it.is_stray());
+            if strays.clone().count() >= MOST_STRAYS
+                && let Some(oldest) = strays.map(|(token, _)| *token).min()
             {
                 self.connections.remove(&oldest);
             }

@@ -20,8 +20,8 @@ use std::time::Duration;
 const POLL: Duration = Duration::from_millis(20);
 /// How long processes get to answer before the error is made without them.
 const ANSWER_TIME: Duration = Duration::from_millis(100);
-/// The same after a timeout, when silence is blamed. It leaves time for a delayed acknowledgement.
-const LAST_ANSWER_TIME: Duration = Duration::from_millis(300);
+/// The same after a timeout, when silence is blamed. It leaves time for a loaded rank.
+const LAST_ANSWER_TIME: Duration = Duration::from_secs(1);
 
 pub struct Rejoining<'a> {
     pub presence: &'a Presence,

@@ -36,9 +36,9 @@ mod tests {
 
     #[test]
     fn cores_are_divided_once_whether_or_not_a_rank_is_bound() {
-        let all = usable();
+        let (own, all) = (usable(), of_launcher().unwrap());
         let shares = || [1, all, all + 1].map(|ranks| fair_share(ranks).unwrap());
-        assert_eq!(shares(), [all, 1, 0]);
+        assert_eq!(shares(), [own, 1, 0]);
 
         let mut one = CpuSet::new();
         one.set(sched_getcpu());

@@ -61,6 +61,21 @@ fn a_process_that_hangs_up_once_still_gets_its_message() {
 }
 
 #[test]
+fn a_dialer_that_is_slow_with_its_proof_is_not_swept_out_with_the_strays() {
+    let [mut own, mut peer] = Node::pair();
+    let _stray = connect(&peer.contact.endpoint).unwrap();
+    own.manager.send(LINK, Some(&peer.contact), Message::Hello);
+    while peer.manager.connections.values().all(Connection::is_stray) {
+        own.run_briefly();
+        peer.run_briefly();
+    }
+    peer.manager.connections.values_mut().for_each(|it| it.since -= 2 * IDLE_LIMIT);
+    peer.manager.sweep();
+    assert_eq!(peer.manager.connections.len(), 1);
+    assert!(matches!(peer.next_event(|| own.run_briefly()), Event::Received(Message::Hello)));
+}
+
+#[test]
 fn one_that_always_hangs_up_is_given_up() {
     let [mut own, peer] = Node::pair();
     own.manager.send(LINK, Some(&peer.contact), Message::Hello);
