@@ -10,6 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from faults.common import descriptors
+
 MIB = 1 << 20
 
 
@@ -56,8 +58,7 @@ def test_extra_memory_does_not_grow_with_the_tensor(launch, hosts):
 
 def _sockets_for_an_all_reduce(me):
     def sockets():
-        links = (os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
-        return {link for link in links if "socket:" in link}
+        return {target for target in descriptors().values() if "socket:" in target}
 
     def meet(key):
         store.set(f"{key} {me.rank}", "")

@@ -115,7 +115,10 @@ def _check_machine(report: _Report, native: ModuleType) -> None:
         report.note("network", f"{ip} on {interface}, because {reason}")
     except ValueError as error:
         report.problem("network", error, "name one of those, or unset the variable")
-    _check_links(report, native)
+    try:
+        report.note("between hosts", f"CUDA tensors would move over {native.network_path()}")
+    except ValueError as error:
+        report.problem("links", error)
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= descriptors < FEWEST_DESCRIPTORS:
         report.problem("descriptors", f"the limit is {descriptors}", "raise it with `ulimit -n`")
@@ -125,15 +128,6 @@ def _check_machine(report: _Report, native: ModuleType) -> None:
         report.note("traces", str(traces))
     else:
         report.problem("traces", f"cannot write to {traces}", "set RSCCL_TRACE_DIR")
-
-
-def _check_links(report: _Report, native: ModuleType) -> None:
-    try:
-        native.check_settings()
-    except ValueError as error:
-        report.problem("links", error)
-    else:
-        report.note("between hosts", f"CUDA tensors would move over {native.network_path()}")
 
 
 def _check_gpus(report: _Report, native: ModuleType) -> bool:

@@ -127,16 +127,12 @@ def test_a_rank_may_leave_before_its_peer_is_done(launch, layout):
     assert launch(2, env=layout).run(_send_and_go) == [None, 5]
 
 
-def _receive(me):
-    _receive_from(me, 2)
-
-
-@pytest.mark.parametrize("call", [all_reduce, _receive])
+@pytest.mark.parametrize("call", [(all_reduce,), (_receive_from, 2)], ids=["sum", "receive"])
 def test_waiting_for_a_rank_that_has_left_fails_promptly(launch, layout, call):
     ranks = launch(3, env=layout)
     ranks.run(barrier)
     ranks.run(inside.destroy, on=[2])
-    expect(ranks.run(caught, call, on=[0, 1]), "rank 2, ", "left (", "after barrier() #1")
+    expect(ranks.run(caught, *call, on=[0, 1]), "rank 2, ", "left (", "after barrier() #1")
 
 
 def test_a_rank_that_leaves_after_a_failure_elsewhere_says_so(launch):

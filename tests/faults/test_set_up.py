@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from faults.common import PROMPT, all_reduce, caught, expect, tcp_sockets
+from faults.common import PROMPT, all_reduce, caught, expect, press_ctrl_c, tcp_sockets
 from harness import rank as inside
 
 
@@ -68,7 +68,7 @@ def test_a_store_that_dies_during_set_up_is_reported(unjoined):
 
 def _interrupted(me):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+    threading.Timer(0.5, press_ctrl_c).start()
     _init(me)
 
 

@@ -32,18 +32,15 @@ fn local_address(py: Python<'_>) -> PyResult<(String, String, String)> {
     Ok((local.ip.to_string(), local.interface, local.reason))
 }
 
-/// Raises what a group would, if a variable that chooses its algorithm or links is not valid.
-#[pyfunction]
-fn check_settings() -> PyResult<()> {
-    Config::default().check().map(drop).map_err(|error| PyValueError::new_err(error.message))
-}
-
-/// What would carry CUDA tensors between this host and others, and why.
+/// What would carry CUDA tensors between this host and others, and why. It raises what a group
+/// would, if a variable that chooses its algorithm or links is not valid.
 #[pyfunction]
 fn network_path() -> PyResult<String> {
     const TCP: &str = "rsccl's TCP link";
     const ASKED: &str = "RSCCL_NETWORK_TRANSPORT says so";
-    let paths = Config::default().paths().map_err(|error| PyValueError::new_err(error.message))?;
+    let config = Config::default();
+    let paths = config.check().and_then(|_| config.paths());
+    let paths = paths.map_err(|error| PyValueError::new_err(error.message))?;
     let (path, reason) = match (paths.network, rsccl_engine::network_objection()) {
         (NetworkTransport::Nccl, _) => ("NCCL", ASKED.into()),
         (NetworkTransport::Tcp, _) => (TCP, ASKED.into()),
@@ -88,7 +85,6 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(trace_directory, module)?)?;
     module.add_function(wrap_pyfunction!(host_id, module)?)?;
     module.add_function(wrap_pyfunction!(local_address, module)?)?;
-    module.add_function(wrap_pyfunction!(check_settings, module)?)?;
     module.add_function(wrap_pyfunction!(network_path, module)?)?;
     module.add_function(wrap_pyfunction!(nccl_version, module)?)
 }

@@ -364,10 +364,13 @@ fn is_hang_up(error: &io::Error) -> bool {
 }
 
 fn loss(error: &io::Error, was_proved: bool) -> Loss {
-    match error.kind() == ErrorKind::ConnectionRefused {
-        is_refused if was_proved && (is_refused || is_hang_up(error)) => Loss::Closed,
-        true => Loss::Absent,
-        false => Loss::Broken(error.to_string()),
+    let is_refused = error.kind() == ErrorKind::ConnectionRefused;
+    if was_proved && (is_refused || is_hang_up(error)) {
+        Loss::Closed
+    } else if is_refused {
+        Loss::Absent
+    } else {
+        Loss::Broken(error.to_string())
     }
 }
 
