@@ -1,6 +1,8 @@
-"""CPU tensors over TCP shrink without loss. The kernel counts the bytes, in a network namespace."""
+"""CPU tensors over TCP shrink without loss.
 
-from pathlib import Path
+The kernel counts the bytes on each socket. An interface's count would include retransmissions,
+which even a veth pair causes when it reorders packets.
+"""
 
 import pytest
 import torch
@@ -8,13 +10,9 @@ import torch.distributed as dist
 
 import rsccl
 from faults.namespaces import address, limit_rate, wire
+from rsccl._launcher import bytes_sent
 
 COUNT = 1 << 17
-
-
-def _bytes_sent():
-    lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
-    return int(next(line for line in lines if "eth0:" in line).partition(":")[2].split()[8])
 
 
 def _gradients(rank, dtype):
@@ -39,10 +37,10 @@ def _traffic(me, mode, dtype):
 
     dist.barrier(group)
     for call, expected in [(reduce_scatter, right), (swap, theirs)]:
-        before = _bytes_sent()
+        before = bytes_sent()
         call(output := torch.empty_like(expected))
         dist.barrier(group)
-        shares.append((_bytes_sent() - before) / expected.nbytes)
+        shares.append((bytes_sent() - before) / expected.nbytes)
         assert torch.equal(output.view(torch.uint8), expected.view(torch.uint8))
     return shares
 
