@@ -157,7 +157,7 @@ def _launches(me):
 
 
 def test_a_call_or_a_batch_is_one_launch(overlapping_ranks):
-    expected = ["broadcast_sum"] + ["transfer"] * (len(CALLS) - 1)
+    expected = ["broadcast_sum"] + ["transfer_packets"] * (len(CALLS) - 1)
     assert overlapping_ranks(2).run(_launches) == [expected] * 2
 
 

@@ -5,10 +5,11 @@ constexpr u32 kDepth = 8;
 constexpr u32 kReduceDepth = kDepth / kRanks;
 
 // A piece has two to the power of this many bytes.
+constexpr u32 kPackedShift = 8;
 __device__ u32 piece_shift(const Transfer& transfer) {
   constexpr u32 kReduceShift = kReduceDepth == 4 ? 11 : kReduceDepth == 2 ? 10 : 9;
   static_assert(1 << kReduceShift == kWarp * 16 * kReduceDepth && 1 << 12 == kWarp * 16 * kDepth);
-  return transfer.is_packed ? 8 : transfer.reduces ? kReduceShift : 12;
+  return transfer.is_packed ? kPackedShift : transfer.reduces ? kReduceShift : 12;
 }
 
 // The pointers are those of the chunk, and null where it has no such end.
@@ -19,6 +20,16 @@ struct Piece {
   u8* output;
   u8* target;
   u32 start, end;
+
+  // `offset` is the chunk's in its transfer.
+  __device__ Piece(const Transfer& transfer, const Chunk* chunks, u64 offset, u32 start, u32 end)
+      : transfer(transfer),
+        chunks(chunks),
+        input(transfer.input ? transfer.input + offset : nullptr),
+        output(transfer.output ? transfer.output + offset : nullptr),
+        target(transfer.target == kNone ? nullptr : chunks[transfer.target].slot),
+        start(start),
+        end(end) {}
 };
 
 template <typename Word>
@@ -155,26 +166,27 @@ __device__ void store_payload(u8* to, u32 bytes, u64 payload) {
   }
 }
 
-// A packet needs no fence, but may come after its chunk's flag. Says whether to go on.
-__device__ bool move_packet(const Piece& piece, const Queues& queues) {
+// Where this thread's packet lies in a piece's chunk.
+__device__ u32 packet_start(u32 piece_start) { return piece_start + threadIdx.x % kWarp * 8; }
+
+// A packet needs no fence, but may come after its chunk's flag. `payload` is the input's, and
+// `wait` polls a look at the packets. Says whether to go on.
+template <typename Wait>
+__device__ bool move_packet(const Piece& piece, u32 own_rank, u64 payload, Wait wait) {
   const Transfer& transfer = piece.transfer;
-  const u32 at = piece.start + threadIdx.x % kWarp * 8;
-  if (at >= piece.end) {
-    return true;
-  }
-  u64 payload = piece.input ? load_payload(piece.input + at, piece.end - at) : 0;
+  const u32 at = packet_start(piece.start);
   const auto packet_of = [&](const Chunk& chunk) { return word_at<Packet>(chunk.slot, 2 * at); };
   bool has_come = true;
   if (transfer.reduces) {
     const Chunk* sources = piece.chunks + transfer.source;
-    u64 words[kRanks];
-    has_come = await(queues.watch, [&] {
+    u64 words[kRanks] = {};
+    has_come = wait([&] {
       Packet packets[kRanks];
       bool are_there = true;
 #pragma unroll
       for (u32 rank = 0; rank < kRanks; ++rank) {
-        packets[rank] = rank == queues.rank ? pack(payload, sources[rank].packet_flag)
-                                            : load_packet(packet_of(sources[rank]));
+        packets[rank] = rank == own_rank ? pack(payload, sources[rank].packet_flag)
+                                         : load_packet(packet_of(sources[rank]));
       }
 #pragma unroll
       for (u32 rank = 0; rank < kRanks; ++rank) {
@@ -184,19 +196,19 @@ __device__ bool move_packet(const Piece& piece, const Queues& queues) {
       return are_there;
     });
     payload = fold(transfer.reduce, words);
-  } else if (!piece.input) {
+  } else if (transfer.source != kNone) {
     const Chunk& source = piece.chunks[transfer.source];
-    has_come = await(queues.watch, [&] {
+    has_come = wait([&] {
       const Packet packet = load_packet(packet_of(source));
       payload = unpack(packet);
       return has_flag(packet, source.packet_flag);
     });
   }
-  if (has_come && piece.target) {
+  if (has_come && at < piece.end && piece.target) {
     const Chunk& target = piece.chunks[transfer.target];
     store_packet(packet_of(target), pack(payload, target.packet_flag));
   }
-  if (has_come && piece.output) {
+  if (has_come && at < piece.end && piece.output) {
     store_payload(piece.output + at, piece.end - at, payload);
   }
   return has_come;
@@ -220,7 +232,11 @@ __device__ bool move(const Piece& piece, const Queues& queues) {
   const u32 unaligned =
       reinterpret_cast<u64>(piece.input) | reinterpret_cast<u64>(piece.output) | piece.end;
   if (piece.transfer.is_packed) {
-    return move_packet(piece, queues);
+    const u32 at = packet_start(piece.start);
+    return at >= piece.end ||
+           move_packet(piece, queues.rank,
+                       piece.input ? load_payload(piece.input + at, piece.end - at) : 0,
+                       [&](auto has_packets) { return await(queues.watch, has_packets); });
   } else if (piece.transfer.reduces && unaligned % 16 == 0) {
     reduce<uint4, kReduceDepth>(piece, queues.rank);
   } else if (piece.transfer.reduces) {

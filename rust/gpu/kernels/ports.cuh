@@ -88,6 +88,13 @@ __device__ u32 counting_port(const Queues& queues) { return kTake + queues.rank;
 // A port's count misses the collectives that pass it by, as those with another root may.
 constexpr u32 kCollectiveStep = 0x85ebca6b;
 
+// The warps of a block share this work. The lanes that have no block count the transfers too.
+__device__ void count_transfers(const Queues& queues, u32 total, u32 warp, u32 warps) {
+  for (u32 lane = blockIdx.x + warp * gridDim.x; lane < queues.lanes; lane += warps * gridDim.x) {
+    store_plain(&queues.state->lanes[lane].transfers[port_index()], total);
+  }
+}
+
 // Two calls that are alike get different stamps.
 __device__ u32 numbered(u32 stamp, u32 number) { return stamp + number * 0x9e3779b1; }
 
@@ -145,6 +152,9 @@ struct Port {
     }
   }
 
+  // A peer that does not read a chunk may free it before all of it is written.
+  __device__ bool has_room() const { return static_cast<int>(turn - freed) < int{kSlots}; }
+
   __device__ u64 flag(const Transfer& transfer) const {
     return flag_of(turn + 1, numbered(transfer.stamp + (transfer.is_collective ? era : 0), number));
   }
@@ -174,12 +184,13 @@ struct Port {
   }
 
   // A packet's flag is its turn, which comes round again. So no packet is left to grow that old.
-  __device__ void wipe_old_packets(const Queues& queues) const {
+  // Those before `first` are this turn's.
+  __device__ void wipe_old_packets(const Queues& queues, u32 first) const {
     constexpr u32 kTurnsBetweenWipes = 1 << 30;
     if (turn % kTurnsBetweenWipes < kSlots) {
       Packet* packets = reinterpret_cast<Packet*>(find_slot(queues, true));
 #pragma unroll 1
-      for (u32 at = 0; at < kSlotPackets; ++at) {
+      for (u32 at = first; at < kSlotPackets; ++at) {
         store_packet(packets + at, pack(0, turn));
       }
       fence();

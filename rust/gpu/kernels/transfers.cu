@@ -50,8 +50,7 @@ struct Control {
         shuffle(port.turn, kPublish + queues.rank) == port.turn && port_index() >= kCollect;
     // An idle port keeps an eye on its room, which spares the next call a poll.
     const bool polls = !is_own() && port_peer() < kRanks && (is_busy || is_outgoing());
-    const auto has_room = [&] { return port.turn - port.freed < kSlots; };
-    bool is_ready = is_own() ? !is_held : is_outgoing() && has_room(), moves;
+    bool is_ready = is_own() ? !is_held : is_outgoing() && port.has_room(), moves;
     const auto any_moves = [&] {
       const u32 ready = ballot(is_ready);
       moves = is_busy && (ready & together & needed) == needed;
@@ -65,7 +64,8 @@ struct Control {
       if (polls) {
         const u64 seen = load_acquire(awaited);
         port.freed = seen;
-        is_ready = is_outgoing() ? has_room() : is_raised(queues.watch, seen, due, port_peer());
+        is_ready =
+            is_outgoing() ? port.has_room() : is_raised(queues.watch, seen, due, port_peer());
       }
       return any_moves() || !may_wait;
     });
@@ -79,7 +79,7 @@ struct Control {
     u32 pieces = 0;
     if (pick(transfer, is_first, may_wait)) {
       if (!is_own() && is_outgoing()) {
-        port.wipe_old_packets(queues);
+        port.wipe_old_packets(queues, 0);
       }
       if (!is_own()) {
         signal = port.signal(queues, transfer);
@@ -151,13 +151,8 @@ __device__ __noinline__ bool move_pieces(const Block& block, const Round& round)
     const Transfer& transfer = block.launch.transfers[chunk.index];
     const u32 shift = piece_shift(transfer);
     const u32 start = (index - (first ? round.pieces_up_to[first - 1] : 0)) << shift;
-    const Piece piece{transfer,
-                      round.chunks,
-                      transfer.input ? transfer.input + chunk.offset : nullptr,
-                      transfer.output ? transfer.output + chunk.offset : nullptr,
-                      transfer.target == kNone ? nullptr : round.chunks[transfer.target].slot,
-                      start,
-                      min(start + (1 << shift), chunk_bytes(transfer, chunk.offset))};
+    const u32 end = min(start + (1 << shift), chunk_bytes(transfer, chunk.offset));
+    const Piece piece(transfer, round.chunks, chunk.offset, start, end);
     is_alive &= move(piece, block.launch.program.queues);
   }
   return is_alive;
@@ -196,12 +191,8 @@ __device__ void run(const Launch<kCapacity>& launch) {
     reinterpret_cast<u64*>(&block.launch)[at] = reinterpret_cast<const u64*>(&launch)[at];
   }
   if (all_agree(true)) {
-    // The lanes that have no block count the transfers too.
-    for (u32 lane = blockIdx.x + (threadIdx.x / kWarp - 1) * gridDim.x; lane < program.queues.lanes;
-         lane += (blockDim.x / kWarp - 1) * gridDim.x) {
-      store_plain(&state.lanes[lane].transfers[port_index()],
-                  number + block.launch.program.counts[port_index()]);
-    }
+    count_transfers(program.queues, number + block.launch.program.counts[port_index()],
+                    threadIdx.x / kWarp - 1, blockDim.x / kWarp - 1);
     move_rounds(block);
   }
 }

@@ -128,6 +128,9 @@ fn geometry(
         slot_bytes,
         // No gate comes before packets, so where gates matter they must not take many blocks.
         packed_bytes: if is_gated { 16 << 10 } else { packed_bytes.min(lanes * (8 << 10)) },
+        // With 1 KiB, a block has a thread for each packet of an all-to-all. On the bus, each
+        // further lane would add its polls.
+        packed_lane_bytes: if is_gated || memory == MemoryKind::Pinned { 4 << 10 } else { 1 << 10 },
         // Blocks that wait for a late peer keep the program's own kernels off their multiprocessors.
         ungated_bytes: if is_gated { 0 } else { 8 << 20 },
         is_cached: memory == MemoryKind::Gpu,

@@ -63,6 +63,12 @@ impl Transfer {
     pub fn chunks(&self) -> usize {
         self.bytes.div_ceil(self.chunk_bytes as usize).max(1)
     }
+
+    /// The warps that move its longest chunk in one step, if it travels as packets.
+    pub fn packet_warps(&self) -> Option<usize> {
+        let longest = self.bytes.min(self.chunk_bytes as usize);
+        (self.flags & IS_PACKED != 0).then(|| longest.div_ceil(PACKED_PIECE_BYTES).max(1))
+    }
 }
 
 /// How a link cuts transfers into chunks. It is equal on all ranks.
@@ -73,6 +79,8 @@ pub struct Geometry {
     /// The most that a rank moves as packets in one operation. They need no fence, but are twice as
     /// large.
     pub packed_bytes: usize,
+    /// An operation's packets spread over more lanes once each has this many bytes of them.
+    pub packed_lane_bytes: usize,
     /// An operation that moves more is gated.
     pub ungated_bytes: usize,
     /// Whether the slots are in the GPU's cache, where an operation should take little room.
@@ -262,7 +270,7 @@ impl Geometry {
     fn cut(self, bytes: usize, fan: Fan) -> (usize, bool) {
         let for_each_lane = bytes.div_ceil(self.lanes);
         if bytes * fan.moved <= self.packed_bytes && for_each_lane <= PACKED_CHUNK_BYTES {
-            let least = (PACKED_CHUNK_BYTES / fan.moved).max(for_each_lane);
+            let least = (self.packed_lane_bytes / fan.moved).max(for_each_lane);
             return (least.next_multiple_of(PACKED_PIECE_BYTES).min(PACKED_CHUNK_BYTES), true);
         }
         let sharers = if self.is_cached { fan.staged } else { 1 };

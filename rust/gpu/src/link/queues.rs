@@ -10,6 +10,7 @@ use crate::sys::{Grid, Stream};
 use rsccl_core::{DType, Error, MOST_PEERS, Rank, Result, Signature};
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub static SOURCE: Source = Source {
     name: "transfers",
@@ -20,6 +21,7 @@ pub static SOURCE: Source = Source {
         include_str!("../../kernels/ports.cuh"),
         include_str!("../../kernels/pieces.cuh"),
         include_str!("../../kernels/transfers.cu"),
+        include_str!("../../kernels/packets.cu"),
     ],
     takes: program::has_dtype,
 };
@@ -33,6 +35,8 @@ const FEW_TRANSFERS: usize = 16;
 const MOST_TRANSFERS: usize = 96;
 const THREADS: usize = 17 * 32;
 const WARP: Grid = Grid { blocks: 1, threads: 32 };
+const ENTRIES: [&CStr; 5] =
+    [c"transfer", c"transfer_batch", c"transfer_packets", c"await_transfers", c"meet"];
 
 /// Copy engines need large pieces, however few lanes there are.
 const LEAST_STAGING_BYTES: usize = 16 << 20;
@@ -96,6 +100,8 @@ pub struct Queues {
     slots_at: usize,
     /// The slots of all lanes together.
     pub staging_bytes: usize,
+    /// The types whose kernels are loaded, a bit each.
+    loaded: AtomicU32,
 }
 
 impl Queues {
@@ -113,16 +119,13 @@ impl Queues {
         let staging_bytes = (slots * slot_bytes).max(least);
         let state =
             Region::share(&bootstrap.among(&[member.rank]), STATE_BYTES + lanes * COUNTERS_BYTES)??;
+        let loaded = AtomicU32::default();
         let queues = Region::share_in(bootstrap, memory, slots_at + staging_bytes)?.map(|region| {
-            Self { member, geometry, region, state, packets_at, slots_at, staging_bytes }
+            Self { member, geometry, region, state, packets_at, slots_at, staging_bytes, loaded }
         });
-        // Loading waits for the device, which must not be waiting for a peer by then. A pair's link
-        // may be made at any time, so its kernels are loaded now too.
+        // A pair's link may be made at any time, so its kernels are loaded now too.
         for ranks in [member.size, 2].into_iter().filter(|_| queues.is_ok()) {
-            let module = Module { source: &SOURCE, dtype: DType::F32, ranks };
-            for entry in [c"transfer", c"transfer_batch", c"await_transfers", c"meet"] {
-                member.device.kernels.load(Kernel { module, entry, grid: WARP })?;
-            }
+            load(&member, Module { source: &SOURCE, dtype: DType::F32, ranks })?;
         }
         Ok(queues)
     }
@@ -182,6 +185,10 @@ impl Queues {
     fn launch(&self, stream: Stream, watch: Watch, run: Run) -> Result<()> {
         let Some(chunks) = run.transfers.iter().map(Transfer::chunks).max() else { return Ok(()) };
         let grid = Grid { blocks: chunks.min(self.geometry.lanes), threads: THREADS };
+        if let Some(threads) = packet_threads(run.transfers) {
+            let grid = Grid { threads, ..grid };
+            return self.launch_as::<FEW_TRANSFERS>(stream, watch, run, c"transfer_packets", grid);
+        }
         match run.transfers.len() <= FEW_TRANSFERS {
             true => self.launch_as::<FEW_TRANSFERS>(stream, watch, run, c"transfer", grid),
             false => self.launch_as::<MOST_TRANSFERS>(stream, watch, run, c"transfer_batch", grid),
@@ -209,8 +216,12 @@ impl Queues {
         }
         launch.header.counts[TAKE + self.member.rank] = run.collectives;
         let (kernels, kernel) = (&self.member.device.kernels, self.kernel(entry, run.dtype, grid));
+        let dtype = 1 << kernel.module.dtype as u32;
+        if self.loaded.load(Relaxed) & dtype == 0 {
+            load(&self.member, kernel.module)?;
+            self.loaded.fetch_or(dtype, Relaxed);
+        }
         if run.transfers.iter().any(Transfer::is_gated) {
-            kernels.load(kernel)?;
             self.choose_awaited(run, &mut launch.header);
             kernels.run(stream, self.kernel(c"await_transfers", None, WARP), &launch.header)?;
         }
@@ -254,6 +265,24 @@ impl Queues {
         let (dtype, ranks) = (reduced.unwrap_or(DType::F32), self.member.size);
         Kernel { module: Module { source: &SOURCE, dtype, ranks }, entry, grid }
     }
+}
+
+/// Loading waits for the device, which must not be waiting for a peer by then. So a type's first
+/// call loads the kernels for all its later ones.
+fn load(member: &Member, module: Module) -> Result<()> {
+    let load = |entry| member.device.kernels.load(Kernel { module, entry, grid: WARP }).map(drop);
+    ENTRIES.into_iter().try_for_each(load)
+}
+
+/// The threads of a block of `kernels/packets.cu`, if that kernel can run the transfers.
+fn packet_threads(transfers: &[Transfer]) -> Option<usize> {
+    let (mut used, mut warps) = (0, 0);
+    for transfer in transfers {
+        warps = transfer.packet_warps().filter(|_| transfer.ports & used == 0)?.max(warps);
+        used |= transfer.ports;
+    }
+    let threads = transfers.len() * warps * WARP.threads;
+    (transfers.len() <= FEW_TRANSFERS && threads <= THREADS).then_some(threads)
 }
 
 fn ports(mut mask: u32) -> impl Iterator<Item = usize> {

@@ -160,6 +160,59 @@ fn every_operation_of_any_length_and_alignment_is_right_by_every_algorithm() {
 }
 
 #[test]
+fn a_rank_that_runs_only_packets_meets_one_that_runs_rounds() {
+    let job = job(LocalTransport::Auto, 3, 0);
+    for (kind, algorithm) in served().filter(|it| it.0 != Kind::Send && it.1 != "copy_engines") {
+        // With one root, a rank that only sends runs ahead until its queue is full.
+        for seed in 0..if kind.is_rooted() { 3 } else { 1 } {
+            check(&job, &[Case { seed, kind, algorithm, size: 3, most: 300 }; 10]);
+        }
+    }
+    let runs_packets = |me: &Member| me.ran().contains(&"transfer_packets");
+    assert_eq!(job.ranks.iter().map(runs_packets).collect::<Vec<_>>(), [false, true, false]);
+}
+
+#[test]
+fn among_packets_no_peer_holds_up_another_nor_one_direction_the_other() {
+    // How often a rank makes each batch. A queue has four slots, so a fifth send needs one freed.
+    type Batches = &'static [(usize, &'static [(Kind, Rank)])];
+    use Kind::{Recv, Send};
+    let directions: [Batches; 3] = [
+        &[(4, &[(Send, 1)]), (1, &[(Send, 1), (Recv, 1)]), (4, &[(Recv, 1)])],
+        &[(5, &[(Send, 0)]), (5, &[(Recv, 0)])],
+        &[],
+    ];
+    let peers: [Batches; 3] = [
+        &[(1, &[(Recv, 1), (Recv, 2)]), (4, &[(Recv, 1)])],
+        &[(5, &[(Send, 0)]), (1, &[(Send, 2)])],
+        &[(1, &[(Recv, 1)]), (1, &[(Send, 0)])],
+    ];
+    for programs in [directions, peers] {
+        let job = job(LocalTransport::Peer, 3, 0);
+        job.each(|me| me.transport.prepare(0, TIMEOUT, &|| false).unwrap());
+        let received = job.each(|me| {
+            let mut received = Vec::new();
+            for ends in programs[me.rank].iter().flat_map(|(times, ends)| vec![*ends; *times]) {
+                // A copy to itself makes it a batch, which runs on the group's link.
+                let ends = ends.iter().copied().chain([(Send, me.rank), (Recv, me.rank)]);
+                let end = |(kind, peer)| transfer(kind, me.tensor(&[me.rank as f32; 100]), peer);
+                let batch: Vec<_> = ends.map(end).collect();
+                me.try_submit(&batch, Mode::Inline, TIMEOUT).unwrap();
+                received.extend(batch.into_iter().filter(|op| op.kind == Recv));
+            }
+            received
+        });
+        assert_eq!(job.finish(), Ok(()));
+        for (me, received) in job.ranks.iter().zip(received) {
+            assert!(me.ran().iter().all(|name| ["produce", "transfer_packets"].contains(name)));
+            for op in received {
+                assert_eq!(me.values(op.output.whole()), [op.peer.unwrap() as f32; 100]);
+            }
+        }
+    }
+}
+
+#[test]
 fn transfers_that_fill_the_slots_many_times_are_right() {
     // Earlier groups leave this one a single lane, behind a gate.
     let first = job(LocalTransport::Auto, 3, 0);

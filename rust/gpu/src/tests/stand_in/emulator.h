@@ -26,13 +26,16 @@ using Access = void (*)(void* view, const void* addr, void* data, size_t bytes, 
 
 // Threads that wait for each other, and trade a value each.
 struct Meeting {
-  unsigned size = 0, arrived = 0, number = 0;
-  unsigned values[2][96] = {};
+  unsigned size = 32, arrived = 0, number = 0;
+  std::vector<unsigned> values[2];
 };
 
 struct Block {
-  Meeting all, warps[3];
+  Meeting all, warps[32];
+  unsigned late_warp, delay;  // it sits out so many advances after the first barrier
   alignas(16) unsigned char shared[16384];
+
+  bool is_delaying() const { return all.number > 0 && delay > 0; }
 };
 
 struct Thread {
@@ -62,18 +65,20 @@ Thread* thread;
 Access access;
 void* view;
 bool has_progressed;
+std::minstd_rand random;
 
 void pause() { swapcontext(&thread->context, &grid->scheduler); }
 
 const unsigned* meet(Meeting& meeting, unsigned value) {
-  unsigned* values = meeting.values[meeting.number % 2];
+  std::vector<unsigned>& values = meeting.values[meeting.number % 2];
+  values.resize(meeting.size);
   values[thread->index % meeting.size] = value;
   thread->waits_at = &meeting, thread->waits_for = meeting.number + 1;
   if (++meeting.arrived == meeting.size) {
     meeting.arrived = 0, ++meeting.number;
   }
   pause();
-  return values;
+  return values.data();
 }
 
 const unsigned* meet_warp(unsigned value) {
@@ -100,12 +105,11 @@ template <typename Argument>
 Grid* start(void (*kernel)(Argument), const void* bytes, unsigned blocks, unsigned width) {
   Argument argument;
   std::memcpy(&argument, bytes, sizeof argument);
-  // Three warps are enough to show what goes wrong between warps.
-  width = std::min(width, 96u);
   auto* made = new Grid{[=] { kernel(argument); }, std::vector<Block>(blocks),
                         std::vector<Thread>(blocks * width), width};
   for (Block& block : made->blocks) {
-    block.all.size = width, block.warps[0].size = block.warps[1].size = block.warps[2].size = 32;
+    block.all.size = width;
+    block.late_warp = random() % (width / 32), block.delay = random() % 4 == 0 ? random() % 100 : 0;
     std::memset(block.shared, 0xa5, sizeof block.shared);
   }
   for (unsigned at = 0; at < blocks * width; ++at) {
@@ -129,7 +133,6 @@ constexpr size_t argument_bytes(void (*)(Argument)) {
 // Runs until all threads wait, or is cut short at random so that other grids see this one half
 // done. Gives 0 if nothing has changed, 1 if something has, and 2 at the end.
 extern "C" int advance(Grid* running, Access given, void* given_view) {
-  static std::minstd_rand random;
   grid = running, access = given, view = given_view, has_progressed = false;
   auto& threads = grid->threads;
   for (Thread& it : threads) {
@@ -140,7 +143,9 @@ extern "C" int advance(Grid* running, Access given, void* given_view) {
     for (size_t step = 0, first = random(); step < threads.size(); ++step) {
       thread = &threads[(first + step) % threads.size()];
       const bool is_held = thread->waits_at && thread->waits_at->number < thread->waits_for;
-      if (!thread->is_done && !thread->has_polled && !is_held) {
+      const Block& block = grid->blocks[thread->block];
+      const bool is_late = block.is_delaying() && thread->index / 32 == block.late_warp;
+      if (!thread->is_done && !thread->has_polled && !is_held && !is_late) {
         has_run = true;
         swapcontext(&grid->scheduler, &thread->context);
         if (has_progressed && random() % 64 == 0) {
@@ -152,6 +157,11 @@ extern "C" int advance(Grid* running, Access given, void* given_view) {
   if (std::all_of(threads.begin(), threads.end(), [](const Thread& it) { return it.is_done; })) {
     delete grid;
     return 2;
+  }
+  for (Block& block : grid->blocks) {
+    if (block.is_delaying()) {
+      --block.delay, has_progressed = true;
+    }
   }
   return has_progressed;
 }
@@ -192,6 +202,7 @@ unsigned ballot(bool vote) { return emulator::those_with(emulator::meet_warp(vot
 unsigned threads_with(unsigned value) {
   return emulator::those_with(emulator::meet_warp(value), value);
 }
+unsigned atomicSub(unsigned* from, unsigned amount) { return (*from -= amount) + amount; }
 unsigned shuffle(unsigned value, unsigned from) { return emulator::meet_warp(value)[from]; }
 
 constexpr unsigned kPollsBetweenLooks = 1;

@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
-pub const ENTRIES: [&str; 4] = ["transfer", "transfer_batch", "await_transfers", "meet"];
+pub const ENTRIES: [&str; 5] =
+    ["transfer", "transfer_batch", "transfer_packets", "await_transfers", "meet"];
 
 type Access = unsafe extern "C" fn(*mut c_void, usize, *mut u8, usize, bool);
 type Start = unsafe extern "C" fn(*const u8, u32, u32) -> usize;
@@ -64,13 +65,15 @@ pub unsafe fn launch(
         let start = *library.get::<Start>(format!("{entry}_start").as_str()).unwrap();
         (start, *library.get::<Advance>("advance").unwrap(), copy)
     };
+    // Where warps share out their work, three are enough to show what goes wrong between them.
+    let threads = if entry == "transfer_packets" { grid.threads } else { grid.threads.min(96) };
     // A graph runs the same command again.
     let running = Mutex::new(None);
     Command::until(move |view| {
         let (_alone, mut running) = (ONE_AT_A_TIME.lock(), running.lock());
         // SAFETY: as above. A grid is not used again once it has ended.
         let outcome = unsafe {
-            let begin = || start(argument.as_ptr().cast(), grid.blocks as u32, grid.threads as u32);
+            let begin = || start(argument.as_ptr().cast(), grid.blocks as u32, threads as u32);
             advance(*running.get_or_insert_with(begin), access, std::ptr::from_mut(view).cast())
         };
         view.has_progressed = outcome > 0;
