@@ -60,6 +60,7 @@ def run_rank(rank, port, args):
     dist.init_process_group(
         "rsccl", store=dist.TCPStore(HOST, port), rank=rank, world_size=args.ranks
     )
+    torch.manual_seed(rank)
     model = nn.Sequential(nn.Linear(FEATURES, 64), nn.Tanh(), nn.Linear(64, 1))
     progress = torch.zeros((), dtype=torch.int64)
     while progress < args.steps:

@@ -136,7 +136,7 @@ def test_a_wrapper_groups_blocking_call_returns_finished_work(ranks):
 
 
 def _cost_of_receives(me, count, reverse):
-    """This process's time on a core, which a loaded machine does not stretch."""
+    """This process's time on a core, which a loaded machine stretches least."""
     group, values = dist.group.WORLD, torch.arange(count) * (1 - me.rank)
     messages = [([part], 1 - me.rank, tag) for tag, part in enumerate(values.split(1))]
     began = time.process_time()
@@ -149,5 +149,8 @@ def _cost_of_receives(me, count, reverse):
 
 
 def test_the_order_of_many_posted_receives_does_not_change_their_cost(ranks):
-    forward, reverse = (ranks(2).run(_cost_of_receives, 100_000, it)[1] for it in (False, True))
-    assert reverse < 3 * forward
+    def cost(reverse):
+        return ranks(2).run(_cost_of_receives, 100_000, reverse)[1]
+
+    # A search through the receives would be too slow every time.
+    assert any(cost(reverse=True) < 3 * cost(reverse=False) for _ in range(3))

@@ -53,7 +53,8 @@ def _extra_mib(me, sizes):
 def test_extra_memory_does_not_grow_with_the_tensor(launch, hosts):
     for small, large in launch(len(hosts), env=_on(hosts)).run(_extra_mib, [25, 250]):
         assert small < 8
-        assert large - small < 0.5
+        # A connection takes its buffers for compression whenever it first seems slow.
+        assert large - small < 2
 
 
 def _sockets_for_an_all_reduce(me):

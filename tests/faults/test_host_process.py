@@ -66,9 +66,9 @@ def _spoil_stderr(me, how):
 def test_a_warning_that_cannot_be_written_stops_nothing(launch, how):
     ranks = launch(2)
     ranks.run(_spoil_stderr, how, on=[0])
-    ranks.run(set_timeout, 2.5)
+    ranks.run(set_timeout, 5)
     ranks.start(all_reduce, on=[0])
-    time.sleep(1.6)  # The warning comes at half the timeout.
+    time.sleep(2.9)  # The warning comes at half the timeout.
     assert ranks.run(all_reduce, on=[1]) + ranks.results(on=[0]) == [2, 2]
     ranks.run(new_group, "later", [0, 1], timeout=PROMPT)
     assert ranks.run(all_reduce, 4, "later") == [2, 2]

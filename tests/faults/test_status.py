@@ -85,7 +85,7 @@ def test_jobs_are_listed_and_one_is_watched_until_it_ends(launch):
         jobs = json.loads(status(*args, "--json").stdout)["jobs"]
         listed = [(job["size"], job["pids"]) for job in jobs]
         assert (2, sorted(first.pids)) in listed and (3, sorted(second.pids)) in listed
-    assert f" {second.pids[0]} " in " " + status().stdout.replace("\n", " ")
+    eventually(lambda: str(second.pids[0]) in status().stdout.split())
 
     command = [sys.executable, "-m", "rsccl", "status", "--watch", "--json", "--interval=0.1"]
     with subprocess.Popen([*command, str(first.pids[1])], stdout=subprocess.PIPE) as watcher:

@@ -138,14 +138,14 @@ def test_a_fault_of_the_program_is_not_retried_for_ever(ranks, port):
 
 def test_a_newcomer_with_other_settings_is_refused_and_the_job_goes_on(ranks, port):
     group, options = ranks(3, backend=None), [None, None, {"deterministic": True}]
-    group.start(_run, port, 100, min_size=2, pause=0.02, on=[0, 1])
+    group.start(_run, port, 250, min_size=2, pause=0.02, on=[0, 1])
     store = dist.TCPStore("127.0.0.1", port)
     eventually(
         lambda: store.num_keys() >= 3 and b'"number": 2' in store.get("rsccl/elastic/members")
     )
     time.sleep(0.3)
-    expect(group.run(caught, _run, port, 100, options=options, on=[2]), "deterministic")
-    assert [(len(done), size) for done, _, size in group.results(on=[0, 1])] == [(100, 2)] * 2
+    expect(group.run(caught, _run, port, 250, options=options, on=[2]), "deterministic")
+    assert [(len(done), size) for done, _, size in group.results(on=[0, 1])] == [(250, 2)] * 2
 
 
 def test_the_example_goes_on_with_a_replacement():

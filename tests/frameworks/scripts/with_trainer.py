@@ -1,10 +1,12 @@
 """Trains a tiny GPT-2 with transformers' Trainer, which runs on accelerate."""
 
+import os
 import sys
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
+torch.manual_seed(int(os.environ["RANK"]))
 config = GPT2Config(vocab_size=32, n_positions=16, n_embd=32, n_layer=1, n_head=2)
 model = GPT2LMHeadModel(config)
 sequences = (torch.arange(96)[:, None] + torch.arange(16)) % 32
