@@ -35,7 +35,7 @@ const FEW_TRANSFERS: usize = 16;
 const MOST_TRANSFERS: usize = 96;
 const THREADS: usize = 17 * 32;
 const WARP: Grid = Grid { blocks: 1, threads: 32 };
-const ENTRIES: [&CStr; 5] =
+pub const ENTRIES: [&CStr; 5] =
     [c"transfer", c"transfer_batch", c"transfer_packets", c"await_transfers", c"meet"];
 
 /// Copy engines need large pieces, however few lanes there are.

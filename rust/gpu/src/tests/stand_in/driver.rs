@@ -183,7 +183,7 @@ impl Cuda for Process {
             (self.functions.lock()[function.0], !self.has(Planted::LostAbort));
         // SAFETY: whoever launches a kernel passes the struct that its entry takes.
         let mut commands = unsafe {
-            match emulator::ENTRIES.contains(&entry) {
+            match emulator::entries().contains(&entry) {
                 true => vec![emulator::launch(
                     emulator::compile(&self.modules.lock()[module]),
                     entry,

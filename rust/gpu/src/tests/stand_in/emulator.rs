@@ -2,6 +2,7 @@
 
 use super::memory::View;
 use super::world::Command;
+use crate::link::queues::ENTRIES;
 use crate::sys::Grid;
 use libloading::Library;
 use parking_lot::Mutex;
@@ -9,12 +10,13 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
 
-pub const ENTRIES: [&str; 5] =
-    ["transfer", "transfer_batch", "transfer_packets", "await_transfers", "meet"];
-
 type Access = unsafe extern "C" fn(*mut c_void, usize, *mut u8, usize, bool);
 type Start = unsafe extern "C" fn(*const u8, u32, u32) -> usize;
 type Advance = unsafe extern "C" fn(usize, Access, *mut c_void) -> i32;
+
+pub fn entries() -> [&'static str; ENTRIES.len()] {
+    ENTRIES.map(|entry| entry.to_str().unwrap())
+}
 
 /// Compiles each source once for all tests.
 pub fn compile(source: &str) -> &'static Library {
@@ -25,7 +27,7 @@ pub fn compile(source: &str) -> &'static Library {
         let folder = tempfile::tempdir().unwrap();
         let (text, built) = (folder.path().join("kernels.cpp"), folder.path().join("kernels.so"));
         let source = source.replace(include_str!("../../../kernels/ptx.cuh"), "");
-        let entries = ENTRIES.map(|entry| format!("ENTRY({entry})\n")).concat();
+        let entries = entries().map(|entry| format!("ENTRY({entry})\n")).concat();
         std::fs::write(&text, [include_str!("emulator.h"), &source, &entries].concat()).unwrap();
         let mut compiler = std::process::Command::new("c++");
         compiler.args(["-std=c++20", "-w", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o"]);
