@@ -47,17 +47,17 @@ __device__ void write(const Piece& piece, u32 at, u32 row, Word word) {
   }
 }
 
-template <typename Word>
+template <typename Word, u32 kRows = kDepth>
 __device__ void copy(const Piece& piece) {
   constexpr u32 kRow = kWarp * sizeof(Word);
   const u8* source = piece.input ? nullptr : piece.chunks[piece.transfer.source].slot;
 #pragma unroll 1
   for (u32 at = piece.start + threadIdx.x % kWarp * sizeof(Word); at < piece.end;
-       at += kDepth * kRow) {
-    Word words[kDepth] = {};
+       at += kRows * kRow) {
+    Word words[kRows] = {};
     const auto read = [&](const u8* from, auto load) {
 #pragma unroll
-      for (u32 row = 0; row < kDepth; ++row) {
+      for (u32 row = 0; row < kRows; ++row) {
         if (at + row * kRow < piece.end) {
           words[row] = load(word_at<Word>(from, at) + row * kWarp);
         }
@@ -69,7 +69,7 @@ __device__ void copy(const Piece& piece) {
       read(piece.input, [](const Word* from) { return load_once(from); });
     }
 #pragma unroll
-    for (u32 row = 0; row < kDepth; ++row) {
+    for (u32 row = 0; row < kRows; ++row) {
       if (at + row * kRow < piece.end) {
         write(piece, at, row, words[row]);
       }

@@ -86,6 +86,23 @@ __device__ u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 __device__ u32 threads_with(u32 value) { return __match_any_sync(~0u, value); }
 __device__ u32 shuffle(u32 value, u32 from) { return __shfl_sync(~0u, value, from); }
 
+// Orders the accesses of the warp's threads, which a vote does not.
+__device__ void sync_warp() { __syncwarp(); }
+
+// Takes one off a count of the block's, and gives what is left. Whoever gets zero has seen all that
+// the others did before.
+__device__ u32 count_down(u32* count) {
+  u32 before;
+  asm volatile("atom.acq_rel.cta.add.u32 %0, [%1], -1;" : "=r"(before) : "l"(count) : "memory");
+  return before - 1;
+}
+
+__device__ u32 load_in_block(const u32* count) {
+  u32 value;
+  asm volatile("ld.acquire.cta.u32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
+}
+
 // A barrier for the whole block, which warps may reach from different places.
 __device__ bool all_agree(bool vote) {
   u32 all;

@@ -4,6 +4,7 @@ mod interface;
 mod levels;
 pub mod mailbox;
 mod nccl;
+mod one_step;
 pub mod peer;
 pub mod program;
 pub mod queues;

@@ -16,7 +16,7 @@ const NONE: u8 = u8::MAX;
 /// What a slot for packets holds.
 pub const PACKED_CHUNK_BYTES: usize = 4 << 10;
 /// Chunks are multiples of what a warp moves at once.
-const PACKED_PIECE_BYTES: usize = 256;
+pub const PACKED_PIECE_BYTES: usize = 256;
 const PIECE_BYTES: usize = 4 << 10;
 
 const REDUCES: u8 = 1;
@@ -50,6 +50,14 @@ impl Transfer {
         self.flags & IS_GATED != 0
     }
 
+    pub fn is_packed(&self) -> bool {
+        self.flags & IS_PACKED != 0
+    }
+
+    pub fn is_aligned(&self) -> bool {
+        (self.input | self.output | self.bytes).is_multiple_of(16)
+    }
+
     pub fn reduces(&self) -> bool {
         self.flags & REDUCES != 0
     }
@@ -64,10 +72,8 @@ impl Transfer {
         self.bytes.div_ceil(self.chunk_bytes as usize).max(1)
     }
 
-    /// The warps that move its longest chunk in one step, if it travels as packets.
-    pub fn packet_warps(&self) -> Option<usize> {
-        let longest = self.bytes.min(self.chunk_bytes as usize);
-        (self.flags & IS_PACKED != 0).then(|| longest.div_ceil(PACKED_PIECE_BYTES).max(1))
+    pub fn longest_chunk(&self) -> usize {
+        self.bytes.min(self.chunk_bytes as usize)
     }
 }
 
@@ -275,8 +281,10 @@ impl Geometry {
         }
         let sharers = if self.is_cached { fan.staged } else { 1 };
         let largest = (self.slot_bytes / sharers / PIECE_BYTES).max(1) * PIECE_BYTES;
+        // One step is so much quicker than two rounds that it is worth more of the cache.
+        let is_one_step = for_each_lane <= self.slot_bytes.min(2 * largest);
         // Equal chunks, so that no lane is left with a round more than the others.
-        let rounds = for_each_lane.div_ceil(largest).max(1);
+        let rounds = if is_one_step { 1 } else { for_each_lane.div_ceil(largest) };
         (for_each_lane.div_ceil(rounds).max(1).next_multiple_of(512), false)
     }
 }

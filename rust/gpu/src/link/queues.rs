@@ -1,6 +1,7 @@
 //! The queues of the peer link, and the launches that run programs on them. Their kernels' side is
 //! `kernels/ports.cuh`.
 
+use super::one_step::{OneStep, Share, WARPS};
 use super::program::{self, Geometry, PACKED_CHUNK_BYTES, PORTS, Program, TAKE, Transfer};
 use super::watch::Watch;
 use crate::bootstrap::{Bootstrap, Member, MemoryKind};
@@ -21,7 +22,7 @@ pub static SOURCE: Source = Source {
         include_str!("../../kernels/ports.cuh"),
         include_str!("../../kernels/pieces.cuh"),
         include_str!("../../kernels/transfers.cu"),
-        include_str!("../../kernels/packets.cu"),
+        include_str!("../../kernels/one_step.cu"),
     ],
     takes: program::has_dtype,
 };
@@ -33,10 +34,15 @@ const STATE_BYTES: usize = 128;
 const COUNTERS_BYTES: usize = 3 * 4 * PORTS;
 const FEW_TRANSFERS: usize = 16;
 const MOST_TRANSFERS: usize = 96;
-const THREADS: usize = 17 * 32;
 const WARP: Grid = Grid { blocks: 1, threads: 32 };
-pub const ENTRIES: [&CStr; 5] =
-    [c"transfer", c"transfer_batch", c"transfer_packets", c"await_transfers", c"meet"];
+pub const ENTRIES: [&CStr; 6] = [
+    c"transfer",
+    c"transfer_batch",
+    c"transfer_packets",
+    c"transfer_slots",
+    c"await_transfers",
+    c"meet",
+];
 
 /// Copy engines need large pieces, however few lanes there are.
 const LEAST_STAGING_BYTES: usize = 16 << 20;
@@ -71,6 +77,10 @@ struct Launch<const CAPACITY: usize> {
     header: Header,
     transfers: [MaybeUninit<Transfer>; CAPACITY],
 }
+
+/// As `OneStep` in `kernels/one_step.cu`.
+#[repr(C)]
+struct SharedOut(Launch<FEW_TRANSFERS>, [Share; WARPS]);
 
 #[repr(C)]
 struct Meeting {
@@ -184,25 +194,32 @@ impl Queues {
 
     fn launch(&self, stream: Stream, watch: Watch, run: Run) -> Result<()> {
         let Some(chunks) = run.transfers.iter().map(Transfer::chunks).max() else { return Ok(()) };
-        let grid = Grid { blocks: chunks.min(self.geometry.lanes), threads: THREADS };
-        if let Some(threads) = packet_threads(run.transfers) {
-            let grid = Grid { threads, ..grid };
-            return self.launch_as::<FEW_TRANSFERS>(stream, watch, run, c"transfer_packets", grid);
+        let lanes = self.geometry.lanes;
+        let kernel = |entry, warps| {
+            let grid = Grid { blocks: chunks.min(lanes), threads: warps * WARP.threads };
+            self.kernel(entry, run.dtype, grid)
+        };
+        let kernels = &self.member.device.kernels;
+        if run.transfers.len() > FEW_TRANSFERS {
+            let launch = self.prepare::<MOST_TRANSFERS>(stream, watch, run)?;
+            return kernels.run(stream, kernel(c"transfer_batch", WARPS), &launch);
         }
-        match run.transfers.len() <= FEW_TRANSFERS {
-            true => self.launch_as::<FEW_TRANSFERS>(stream, watch, run, c"transfer", grid),
-            false => self.launch_as::<MOST_TRANSFERS>(stream, watch, run, c"transfer_batch", grid),
+        let launch = self.prepare::<FEW_TRANSFERS>(stream, watch, run)?;
+        match OneStep::of(run.transfers, lanes, self.member.size) {
+            Some(OneStep { entry, shares, warps }) => {
+                kernels.run(stream, kernel(entry, warps), &SharedOut(launch, shares))
+            }
+            None => kernels.run(stream, kernel(c"transfer", WARPS), &launch),
         }
     }
 
-    fn launch_as<const CAPACITY: usize>(
+    /// Gives the kernel's argument, and enqueues the gate before it if it has one.
+    fn prepare<const CAPACITY: usize>(
         &self,
         stream: Stream,
         watch: Watch,
         run: Run,
-        entry: &'static CStr,
-        grid: Grid,
-    ) -> Result<()> {
+    ) -> Result<Launch<CAPACITY>> {
         let (layout, count, none) = (self.layout(watch), run.transfers.len() as u32, [0; PORTS]);
         let header =
             Header { layout, count, awaited: 0, awaits_all: false, first: none, counts: none };
@@ -215,17 +232,18 @@ impl Queues {
             }
         }
         launch.header.counts[TAKE + self.member.rank] = run.collectives;
-        let (kernels, kernel) = (&self.member.device.kernels, self.kernel(entry, run.dtype, grid));
-        let dtype = 1 << kernel.module.dtype as u32;
+        let module = self.module(run.dtype);
+        let dtype = 1 << module.dtype as u32;
         if self.loaded.load(Relaxed) & dtype == 0 {
-            load(&self.member, kernel.module)?;
+            load(&self.member, module)?;
             self.loaded.fetch_or(dtype, Relaxed);
         }
         if run.transfers.iter().any(Transfer::is_gated) {
             self.choose_awaited(run, &mut launch.header);
-            kernels.run(stream, self.kernel(c"await_transfers", None, WARP), &launch.header)?;
+            let gate = self.kernel(c"await_transfers", None, WARP);
+            self.member.device.kernels.run(stream, gate, &launch.header)?;
         }
-        kernels.run(stream, kernel, &launch)
+        Ok(launch)
     }
 
     /// The gate may wait only for what the launch could not get anywhere without. A peer announces
@@ -261,9 +279,12 @@ impl Queues {
         }
     }
 
+    fn module(&self, reduced: Option<DType>) -> Module {
+        Module { source: &SOURCE, dtype: reduced.unwrap_or(DType::F32), ranks: self.member.size }
+    }
+
     fn kernel(&self, entry: &'static CStr, reduced: Option<DType>, grid: Grid) -> Kernel {
-        let (dtype, ranks) = (reduced.unwrap_or(DType::F32), self.member.size);
-        Kernel { module: Module { source: &SOURCE, dtype, ranks }, entry, grid }
+        Kernel { module: self.module(reduced), entry, grid }
     }
 }
 
@@ -272,17 +293,6 @@ impl Queues {
 fn load(member: &Member, module: Module) -> Result<()> {
     let load = |entry| member.device.kernels.load(Kernel { module, entry, grid: WARP }).map(drop);
     ENTRIES.into_iter().try_for_each(load)
-}
-
-/// The threads of a block of `kernels/packets.cu`, if that kernel can run the transfers.
-fn packet_threads(transfers: &[Transfer]) -> Option<usize> {
-    let (mut used, mut warps) = (0, 0);
-    for transfer in transfers {
-        warps = transfer.packet_warps().filter(|_| transfer.ports & used == 0)?.max(warps);
-        used |= transfer.ports;
-    }
-    let threads = transfers.len() * warps * WARP.threads;
-    (transfers.len() <= FEW_TRANSFERS && threads <= THREADS).then_some(threads)
 }
 
 fn ports(mut mask: u32) -> impl Iterator<Item = usize> {

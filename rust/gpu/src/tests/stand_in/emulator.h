@@ -203,6 +203,9 @@ unsigned threads_with(unsigned value) {
   return emulator::those_with(emulator::meet_warp(value), value);
 }
 unsigned atomicSub(unsigned* from, unsigned amount) { return (*from -= amount) + amount; }
+unsigned count_down(unsigned* count) { return emulator::has_progressed = true, --*count; }
+unsigned load_in_block(const unsigned* count) { return *count; }
+void sync_warp() { emulator::meet_warp(0); }
 unsigned shuffle(unsigned value, unsigned from) { return emulator::meet_warp(value)[from]; }
 
 constexpr unsigned kPollsBetweenLooks = 1;

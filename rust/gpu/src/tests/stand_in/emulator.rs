@@ -68,7 +68,8 @@ pub unsafe fn launch(
         (start, *library.get::<Advance>("advance").unwrap(), copy)
     };
     // Where warps share out their work, three are enough to show what goes wrong between them.
-    let threads = if entry == "transfer_packets" { grid.threads } else { grid.threads.min(96) };
+    let has_shares = matches!(entry, "transfer_packets" | "transfer_slots");
+    let threads = if has_shares { grid.threads } else { grid.threads.min(96) };
     // A graph runs the same command again.
     let running = Mutex::new(None);
     Command::until(move |view| {
