@@ -18,6 +18,7 @@ constexpr u64 kShortestWorthCoding = 32 << 10;
 struct Ring {
   alignas(128) u64 head;
   alignas(128) u64 tail;
+  u32 last_ticket;  // of the last kernel outside a graph that was told to send here
   alignas(128) uint4 vectors[kRingBytes / 16];
 };
 
@@ -125,6 +126,8 @@ struct Cursor {
   u32 transfer = threadIdx.x;
   bool has_tiles = false;
   bool has_moved = false;
+  // It sends, and no later kernel is known to do so here, which would wait for these bytes too.
+  bool flushes = false;
   // Each look at host memory takes microseconds, and the constructor has just had one.
   bool is_fresh = true;
 
@@ -144,7 +147,9 @@ struct Cursor {
     if (has_tiles) {
       ring = job.transfers[transfer].rings + blockIdx.x;
       position = load_relaxed(own_count());
+      const u32 last_ticket = sends() ? load_relaxed(&ring->last_ticket) : 0;
       limit = load_acquire(hosts_count());
+      flushes = sends() && (job.ticket == 0 || job.ticket == last_ticket);
     }
   }
 
@@ -223,7 +228,7 @@ struct Cursor {
     is_fresh = false;
     block.moves[threadIdx.x] = {offset, position, transfer, bytes};
     // A send is over once its socket has it, since the process may then exit.
-    return has_tiles || (ring && sends() && !reaches(job, block, position));
+    return has_tiles || (flushes && !reaches(job, block, position));
   }
 };
 

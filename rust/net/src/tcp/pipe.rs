@@ -4,8 +4,8 @@
 use super::{ConnectionManager, Link, Socket};
 use rsccl_core::Rank;
 use std::io::{self, ErrorKind, Read, Write};
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Direction {
@@ -20,9 +20,10 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// The offsets of what has been written, what has been read, and the bytes.
+    /// The offsets of what has been written, what has been read, the last ticket, and the bytes.
     const HEAD: usize = 0;
     const TAIL: usize = 128;
+    const TICKET: usize = 136;
     const DATA: usize = 256;
     const CAPACITY: usize = 256 << 10;
     pub const BYTES: usize = Self::DATA + Self::CAPACITY;
@@ -35,6 +36,15 @@ impl Ring {
         // SAFETY: the caller vouches for it.
         let [head, tail] = unsafe { self.counts() };
         head.load(Acquire) == tail.load(Acquire)
+    }
+
+    /// Shows the device which of its kernels is the last that was told to write here.
+    ///
+    /// # Safety
+    /// The ring's memory is mapped.
+    pub unsafe fn set_last_ticket(self, ticket: u32) {
+        // SAFETY: the caller vouches for the memory, and the word is aligned.
+        unsafe { AtomicU32::from_ptr((self.addr + Self::TICKET) as _) }.store(ticket, Release);
     }
 
     unsafe fn counts<'a>(self) -> [&'a AtomicU64; 2] {

@@ -117,6 +117,11 @@ impl Job {
             tags: [[0; MOST_TRANSFERS]; 2],
         }
     }
+
+    /// How many lanes have a tile of a transfer of `bytes`.
+    pub fn lanes_for(&self, bytes: usize) -> usize {
+        bytes.div_ceil(TILE_BYTES).min(self.lanes as usize)
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -1,6 +1,6 @@
 //! The rings to and from each peer, which are made on first use, and the kernels that fill them.
 
-use super::job::{self, Job, MOST_TRANSFERS, TILE_BYTES};
+use super::job::{self, Job, MOST_TRANSFERS};
 use super::lanes::Lanes;
 use super::reports::{Fault, Reports};
 use crate::bootstrap::{Bootstrap, Holding, Member, MemoryKind, NetworkTopology};
@@ -164,8 +164,7 @@ impl Pipes {
         let (mut job, mut blocks) = (Job { control: self.reports.addr(), ..*job }, 0);
         let traffic = if job.call == [0; 3] { Traffic::PointToPoint } else { Traffic::Collectives };
         for &Transfer { direction, peer, span, tag } in &*transfers {
-            let (side, lanes) =
-                (direction as usize, span.len.div_ceil(TILE_BYTES).min(job.lanes as usize));
+            let (side, lanes) = (direction as usize, job.lanes_for(span.len));
             let (rings, index) =
                 (self.rings(peer, direction, traffic, lanes)?, job.counts[side] as usize);
             job.transfers[side][index] = job::Transfer { rings, data: span.addr, bytes: span.len };
@@ -178,7 +177,7 @@ impl Pipes {
         }
         let device = self.member.device;
         match device.cuda.capture(stream)? {
-            None => job.ticket = self.reports.expect(blocks),
+            None => self.give_ticket(&mut job, blocks),
             Some(capture) if self.capture.swap(capture + 1, Relaxed) != capture + 1 => {
                 device.cuda.tie_to_graph(stream, Box::new(self.reports.graphs.clone()))?;
             }
@@ -187,6 +186,21 @@ impl Pipes {
         device.kernels.run(stream, job::kernel(entry, blocks), &job)?;
         self.pumps.wake(blocks);
         Ok(())
+    }
+
+    /// Only the last kernel that sends through a ring waits until the socket has all of it. So one
+    /// call's bytes leave while the next is coded.
+    fn give_ticket(&self, job: &mut Job, blocks: usize) {
+        job.ticket = self.reports.expect(blocks);
+        let side = Direction::Out as usize;
+        for send in &job.transfers[side][..job.counts[side] as usize] {
+            for lane in 0..job.lanes_for(send.bytes) {
+                // SAFETY: the kernel is about to use these rings.
+                unsafe {
+                    Ring { addr: send.rings + lane * Ring::BYTES }.set_last_ticket(job.ticket)
+                };
+            }
+        }
     }
 
     pub fn symptom(&self) -> Option<Symptom> {
