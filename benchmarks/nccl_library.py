@@ -40,6 +40,16 @@ def report(label, times, unit):
         print(f"{label:28}{ours * unit:10.1f}{theirs * unit:10.1f}{theirs / ours:8.1f}", flush=True)
 
 
+def eagerly(clients, given, result):
+    # Looking the stream up takes longer than a small call.
+    arguments = given, result, dist.ReduceOp.SUM, torch.cuda.current_stream()
+    timers = {
+        name: Timer(partial(client.all_reduce, *arguments), False, given.device, 0.01)
+        for name, client in clients.items()
+    }
+    return medians({name: lambda timer=timer: timer.turn()[0] for name, timer in timers.items()})
+
+
 def all_reduce(clients, size):
     pattern = (torch.arange(size // 2, device="cuda") % 7).bfloat16()
     given, result = pattern * (dist.get_rank() + 1), torch.empty_like(pattern)
@@ -52,14 +62,7 @@ def all_reduce(clients, size):
         result.zero_()
         if not torch.equal(run(), pattern * sum(range(dist.get_world_size() + 1))):
             sys.exit(f"{name} gave a wrong sum")
-    # Looking the stream up takes longer than a small call.
-    arguments = given, result, dist.ReduceOp.SUM, torch.cuda.current_stream()
-    timers = {
-        name: Timer(partial(client.all_reduce, *arguments), False, given.device, 0.01)
-        for name, client in clients.items()
-    }
-    eager = medians({name: lambda timer=timer: timer.turn()[0] for name, timer in timers.items()})
-    report(f"{size >> 10} KiB, eager, us", eager, 1e6)
+    report(f"{size >> 10} KiB, eager, us", eagerly(clients, given, result), 1e6)
     replayed = medians({name: Replay(run, 0.005).turn for name, run in calls.items()})
     report(f"{size >> 10} KiB, in a graph, us", replayed, 1e6)
 
@@ -101,6 +104,8 @@ def run_rank(rank, args):
         # Replays never overlap here, so NCCL is spared the events that would order them.
         os.environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "0")
     torch.cuda.set_device(0)
+    if args.own_stream:
+        torch.cuda.set_stream(torch.cuda.Stream())
     dist.init_process_group("gloo")
     paths = {"rsccl": rsccl.nccl.library_path(), "nccl": "libnccl.so.2"}
     clients = {name: PyNcclCommunicator(dist.group.WORLD, 0, path) for name, path in paths.items()}
@@ -113,6 +118,8 @@ def run_rank(rank, args):
     if args.weights:
         send_weights(clients, args.weights)
     else:
+        # Both libraries drop a call without elements, so this is the client's own time.
+        report("no elements, eager, us", eagerly(clients, *torch.empty(2, 0, device="cuda")), 1e6)
         for size in SIZES:
             all_reduce(clients, size)
     dist.barrier()
@@ -125,6 +132,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, default=2, choices=range(2, 9))
     parser.add_argument("--mps", action="store_true")
+    parser.add_argument("--own-stream", action="store_true", help="not the default one, as in vLLM")
     parser.add_argument("--weights", metavar="FILE", help="a .safetensors file")
     args = parser.parse_args()
     if _launcher.gpu_count() == 0:

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rsccl import _launcher
+from rsccl import _launcher, _native
 
 RATE_VARIABLE = "PACE_GBIT"
 
@@ -87,7 +87,7 @@ def started(args: argparse.Namespace, prepare: Callable[..., Any]) -> Iterator[l
     if _launcher.gpu_count() == 0:
         sys.exit("this benchmark needs a GPU")
     shares_a_host = (args.hosts or args.ranks) < args.ranks and _launcher.gpu_count() < args.ranks
-    if shares_a_host and torch.cuda.nccl.version() < (2, 30, 3):
+    if shares_a_host and _native.nccl_version() < (2, 30, 3):
         sys.exit("ranks of one host that share a GPU need NCCL 2.30.3 or later")
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(_launcher.mps()) if args.mps else {}

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import rsccl
 from harness.checks import same
 from harness.rank import Rank, move_to_store, take_first_gpu
-from rsccl import _launcher
+from rsccl import _launcher, _native
 
 pytestmark = pytest.mark.gpu
 
@@ -120,7 +120,7 @@ def _nccl_on_a_shared_gpu(me):
 
 
 def test_nccl_serves_a_shared_gpu_where_it_is_told_to(launch, mps_client):
-    if torch.cuda.nccl.version() < (2, 30, 3):
+    if _native.nccl_version() < (2, 30, 3):
         pytest.skip("needs NCCL 2.30.3")
     sharing = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_MAX_CTAS": "8"}
     ranks = launch(2, env={**sharing, **mps_client, "NCCL_SOCKET_IFNAME": "lo"})
