@@ -28,6 +28,8 @@ struct Case {
     algorithm: &'static str,
     size: usize,
     most: usize,
+    /// Otherwise some tensors start off a vector's boundary.
+    is_aligned: bool,
 }
 
 impl Case {
@@ -67,7 +69,8 @@ struct Tensors<'a>(&'a Member, Vec<(Buffer, Vec<f32>)>);
 
 impl Tensors<'_> {
     fn add(&mut self, case: Case, before: Option<&[f32]>, after: &[f32]) -> Buffer {
-        let skipped = MARGIN + case.random([3, self.0.rank, self.1.len()], 5) / 3;
+        let is_shifted = !case.is_aligned && case.random([3, self.0.rank, self.1.len()], 5) > 2;
+        let skipped = MARGIN + usize::from(is_shifted);
         let pad =
             |values: &[f32]| [&vec![UNWRITTEN; skipped], values, &[UNWRITTEN; MARGIN]].concat();
         let room = self.0.tensor(&pad(before.unwrap_or(&vec![UNWRITTEN; after.len()])));
@@ -153,27 +156,48 @@ fn every_operation_of_any_length_and_alignment_is_right_by_every_algorithm() {
     for (index, job) in (0..).zip(jobs) {
         for (seed, (kind, algorithm)) in (1000 * index..).step_by(3).zip(served()) {
             let size = job.ranks.len();
-            let case = |(seed, most)| Case { seed, kind, algorithm, size, most };
+            let case = |(seed, most)| Case { seed, kind, algorithm, size, most, is_aligned: false };
             check(&job, &(seed..).zip([9, 10_000 / size, 700]).map(case).collect::<Vec<_>>());
         }
     }
 }
 
 #[test]
-fn a_rank_that_runs_only_packets_meets_one_that_runs_rounds() {
-    let job = job(LocalTransport::Auto, 3, 0);
-    for (kind, algorithm) in served().filter(|it| it.0 != Kind::Send && it.1 != "copy_engines") {
-        // With one root, a rank that only sends runs ahead until its queue is full.
-        for seed in 0..if kind.is_rooted() { 3 } else { 1 } {
-            check(&job, &[Case { seed, kind, algorithm, size: 3, most: 300 }; 10]);
+fn a_rank_that_runs_one_step_meets_one_that_runs_rounds() {
+    // The longer parts are whole vectors, and a queue's four slots are used more than once.
+    let packets = ("transfer_packets", LocalTransport::Auto, 300, 10);
+    for (entry, link, most, calls) in
+        [packets, ("transfer_slots", LocalTransport::Host, 28 * 256, 6)]
+    {
+        let job = job(link, 3, 0);
+        for (kind, algorithm) in served().filter(|it| it.0 != Kind::Send && it.1 != "copy_engines")
+        {
+            // With one root, a rank that only sends runs ahead until its queue is full.
+            for seed in 0..if kind.is_rooted() { 3 } else { 1 } {
+                let case = Case { seed, kind, algorithm, size: 3, most, is_aligned: most > 300 };
+                check(&job, &vec![case; calls]);
+            }
         }
+        let runs_it = job.ranks.iter().map(|me| me.ran().contains(&entry));
+        assert_eq!(runs_it.collect::<Vec<_>>(), [false, true, false]);
     }
-    let runs_packets = |me: &Member| me.ran().contains(&"transfer_packets");
-    assert_eq!(job.ranks.iter().map(runs_packets).collect::<Vec<_>>(), [false, true, false]);
 }
 
 #[test]
-fn among_packets_no_peer_holds_up_another_nor_one_direction_the_other() {
+fn every_operation_is_right_in_one_step_on_all_ranks() {
+    for job in [job(LocalTransport::Host, 2, 0), job(LocalTransport::Auto, 5, 0)] {
+        for (kind, algorithm) in served().filter(|it| it.1 != "copy_engines") {
+            for seed in 0..2 {
+                let (size, most) = (job.ranks.len(), 28 * 256);
+                check(&job, &[Case { seed, kind, algorithm, size, most, is_aligned: true }]);
+            }
+        }
+        assert!(job.ranks.iter().all(|me| me.ran().contains(&"transfer_slots")));
+    }
+}
+
+#[test]
+fn in_one_step_no_peer_holds_up_another_nor_one_direction_the_other() {
     // How often a rank makes each batch. A queue has four slots, so a fifth send needs one freed.
     type Batches = &'static [(usize, &'static [(Kind, Rank)])];
     use Kind::{Recv, Send};
@@ -187,15 +211,19 @@ fn among_packets_no_peer_holds_up_another_nor_one_direction_the_other() {
         &[(5, &[(Send, 0)]), (1, &[(Send, 2)])],
         &[(1, &[(Recv, 1)]), (1, &[(Send, 0)])],
     ];
-    for programs in [directions, peers] {
-        let job = job(LocalTransport::Peer, 3, 0);
+    let ways = [("transfer_packets", 100), ("transfer_slots", 5000)];
+    for (programs, (entry, count)) in
+        [directions, peers].into_iter().flat_map(|it| ways.map(|way| (it, way)))
+    {
+        let job = job(LocalTransport::Host, 3, 0);
         job.each(|me| me.transport.prepare(0, TIMEOUT, &|| false).unwrap());
         let received = job.each(|me| {
             let mut received = Vec::new();
             for ends in programs[me.rank].iter().flat_map(|(times, ends)| vec![*ends; *times]) {
                 // A copy to itself makes it a batch, which runs on the group's link.
                 let ends = ends.iter().copied().chain([(Send, me.rank), (Recv, me.rank)]);
-                let end = |(kind, peer)| transfer(kind, me.tensor(&[me.rank as f32; 100]), peer);
+                let end =
+                    |(kind, peer)| transfer(kind, me.tensor(&vec![me.rank as f32; count]), peer);
                 let batch: Vec<_> = ends.map(end).collect();
                 me.try_submit(&batch, Mode::Inline, TIMEOUT).unwrap();
                 received.extend(batch.into_iter().filter(|op| op.kind == Recv));
@@ -204,9 +232,9 @@ fn among_packets_no_peer_holds_up_another_nor_one_direction_the_other() {
         });
         assert_eq!(job.finish(), Ok(()));
         for (me, received) in job.ranks.iter().zip(received) {
-            assert!(me.ran().iter().all(|name| ["produce", "transfer_packets"].contains(name)));
+            assert!(me.ran().iter().all(|name| ["produce", entry].contains(name)));
             for op in received {
-                assert_eq!(me.values(op.output.whole()), [op.peer.unwrap() as f32; 100]);
+                assert_eq!(me.values(op.output.whole()), vec![op.peer.unwrap() as f32; count]);
             }
         }
     }
@@ -219,7 +247,10 @@ fn transfers_that_fill_the_slots_many_times_are_right() {
     let jobs = [first.subgroup(&[0, 1, 2]), first.subgroup(&[0, 1, 2]), first];
     jobs.iter().for_each(|job| drop(job.each(|me| me.transport.prepare(0, TIMEOUT, &|| false))));
     for (seed, (kind, algorithm)) in (0..).zip(served()) {
-        check(&jobs[2], &[Case { seed, kind, algorithm, size: 3, most: 70_000 }]);
+        check(
+            &jobs[2],
+            &[Case { seed, kind, algorithm, size: 3, most: 70_000, is_aligned: false }],
+        );
     }
     assert!(jobs[2].ranks[0].ran().contains(&"await_transfers"));
 }
