@@ -1,8 +1,15 @@
 //! The frames and the lossless code of the TCP link's kernels, run on the CPU.
 
+use super::fixture::TIMEOUT;
 use super::stand_in::run_block;
-use crate::link::tcp::job::{Format, TILE_BYTES};
+use crate::device::poll_for;
+use crate::link::tcp::job::{Format, Job, TILE_BYTES, Transfer};
 use half::{bf16, f16};
+use rsccl_core::DType;
+use rsccl_net::tcp::Ring;
+use std::sync::atomic::{AtomicU64, Ordering::*};
+use std::thread;
+use std::time::Duration;
 
 const FORMATS: [Format; 3] = [Format::BF16, Format::F16, Format::F32];
 /// The offsets in `Header` of `kernels/frames.cuh`, and its length.
@@ -143,4 +150,29 @@ fn a_damaged_frame_is_refused_or_decoded_within_its_bounds() {
         refused += usize::from(unpack(&mut frame, length).is_none());
     }
     assert!(refused > 500, "{refused}");
+}
+
+#[test]
+fn a_send_waits_for_its_socket_unless_a_later_kernel_will() {
+    for (ticket, last_ticket, waits) in [(1, 3, false), (3, 3, true), (0, 3, true)] {
+        // Room for the kernel's reports, its ring and its tensor, none of which has a pump.
+        let memory: Vec<_> = (0..3 * Ring::BYTES / 8).map(|_| AtomicU64::new(0)).collect();
+        let control = (memory.as_ptr() as usize).next_multiple_of(128);
+        let [rings, data] = [1, 2].map(|index| control + index * Ring::BYTES);
+        let job = Job::new([1; 3], DType::U8, Format::Plain, false, 1);
+        let mut job = Job { control, ticket, counts: [1, 0], ..job };
+        job.transfers[0][0] = Transfer { rings, data, bytes: 8 };
+        // SAFETY: the ring lies in `memory`.
+        unsafe { Ring { addr: rings }.set_last_ticket(last_ticket) };
+        // SAFETY: so does all that the job names, and `memory` outlives the thread.
+        let kernel = thread::spawn(move || unsafe { run_block("exchange", &job, 0, 1) });
+
+        let [head, tail] = [0, 128].map(|at| &memory[(rings + at - memory.as_ptr() as usize) / 8]);
+        assert!(poll_for(TIMEOUT, || head.load(Acquire) > 0));
+        let patience = if waits { Duration::from_millis(100) } else { TIMEOUT };
+        let has_ended = poll_for(patience, || kernel.is_finished());
+        tail.store(head.load(Acquire), Release);
+        kernel.join().unwrap();
+        assert_eq!(has_ended, !waits, "ticket {ticket}");
+    }
 }
