@@ -18,7 +18,7 @@ constexpr u64 kShortestWorthCoding = 32 << 10;
 struct Ring {
   alignas(128) u64 head;
   alignas(128) u64 tail;
-  u32 last_ticket;  // of the last kernel outside a graph that was told to send here
+  u32 flusher;  // the ticket of a kernel that waits for what earlier ones send here, or zero
   alignas(128) uint4 vectors[kRingBytes / 16];
 };
 
@@ -126,7 +126,7 @@ struct Cursor {
   u32 transfer = threadIdx.x;
   bool has_tiles = false;
   bool has_moved = false;
-  // It sends, and no later kernel is known to do so here, which would wait for these bytes too.
+  // It sends, and no later kernel will wait for these bytes.
   bool flushes = false;
   // Each look at host memory takes microseconds, and the constructor has just had one.
   bool is_fresh = true;
@@ -147,9 +147,9 @@ struct Cursor {
     if (has_tiles) {
       ring = job.transfers[transfer].rings + blockIdx.x;
       position = load_relaxed(own_count());
-      const u32 last_ticket = sends() ? load_relaxed(&ring->last_ticket) : 0;
+      const u32 flusher = sends() ? load_relaxed(&ring->flusher) : 0;
       limit = load_acquire(hosts_count());
-      flushes = sends() && (job.ticket == 0 || job.ticket == last_ticket);
+      flushes = sends() && (job.ticket == 0 || flusher == 0 || flusher == job.ticket);
     }
   }
 

@@ -2,6 +2,7 @@
 
 use super::holdings::Holdings;
 use crate::device::Device;
+use crate::sys::Stream;
 use rsccl_core::{Error, Rank, Result, SideChannel};
 use rsccl_net::Secret;
 use serde::Serialize;
@@ -30,6 +31,8 @@ pub struct Bootstrap<'a> {
     pub holdings: &'a Holdings,
     /// The group's, which a connection proves that it knows.
     pub secret: &'a Secret,
+    /// The channel's own, on which its asynchronous calls run.
+    pub stream: Stream,
     /// Equal on all ranks, and used for nothing else.
     pub key: String,
     /// Asked now and then during a wait. An error ends it.

@@ -136,6 +136,7 @@ impl Channel {
         let (side_channel, key) = (&*self.group.side_channel, format!("{}/{topic}", self.key));
         let holdings = &self.group.regions.holdings;
         Bootstrap {
+            stream: self.stream.get(),
             member: self.member,
             subset: None,
             side_channel,

@@ -154,7 +154,7 @@ fn a_damaged_frame_is_refused_or_decoded_within_its_bounds() {
 
 #[test]
 fn a_send_waits_for_its_socket_unless_a_later_kernel_will() {
-    for (ticket, last_ticket, waits) in [(1, 3, false), (3, 3, true), (0, 3, true)] {
+    for (ticket, flusher, waits) in [(1, 3, false), (3, 3, true), (1, 0, true), (0, 3, true)] {
         // Room for the kernel's reports, its ring and its tensor, none of which has a pump.
         let memory: Vec<_> = (0..3 * Ring::BYTES / 8).map(|_| AtomicU64::new(0)).collect();
         let control = (memory.as_ptr() as usize).next_multiple_of(128);
@@ -163,7 +163,7 @@ fn a_send_waits_for_its_socket_unless_a_later_kernel_will() {
         let mut job = Job { control, ticket, counts: [1, 0], ..job };
         job.transfers[0][0] = Transfer { rings, data, bytes: 8 };
         // SAFETY: the ring lies in `memory`.
-        unsafe { Ring { addr: rings }.set_last_ticket(last_ticket) };
+        unsafe { Ring { addr: rings }.set_flusher(flusher) };
         // SAFETY: so does all that the job names, and `memory` outlives the thread.
         let kernel = thread::spawn(move || unsafe { run_block("exchange", &job, 0, 1) });
 

@@ -20,10 +20,10 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// The offsets of what has been written, what has been read, the last ticket, and the bytes.
+    /// The offsets of what has been written, what has been read, the flusher, and the bytes.
     const HEAD: usize = 0;
     const TAIL: usize = 128;
-    const TICKET: usize = 136;
+    const FLUSHER: usize = 136;
     const DATA: usize = 256;
     const CAPACITY: usize = 256 << 10;
     pub const BYTES: usize = Self::DATA + Self::CAPACITY;
@@ -38,13 +38,13 @@ impl Ring {
         head.load(Acquire) == tail.load(Acquire)
     }
 
-    /// Shows the device which of its kernels is the last that was told to write here.
+    /// Shows the device which of its kernels will wait until the ring is empty, or zero for each.
     ///
     /// # Safety
     /// The ring's memory is mapped.
-    pub unsafe fn set_last_ticket(self, ticket: u32) {
+    pub unsafe fn set_flusher(self, ticket: u32) {
         // SAFETY: the caller vouches for the memory, and the word is aligned.
-        unsafe { AtomicU32::from_ptr((self.addr + Self::TICKET) as _) }.store(ticket, Release);
+        unsafe { AtomicU32::from_ptr((self.addr + Self::FLUSHER) as _) }.store(ticket, Release);
     }
 
     unsafe fn counts<'a>(self) -> [&'a AtomicU64; 2] {

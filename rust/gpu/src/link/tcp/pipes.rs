@@ -41,6 +41,7 @@ pub struct Pipes {
     /// It comes first, so that its threads end before the rings go.
     pumps: Pumps,
     member: Member,
+    async_stream: Stream,
     /// What the group calls each rank.
     group_ranks: Vec<Rank>,
     hosts: Topology,
@@ -89,6 +90,7 @@ impl Pipes {
         let pipes = Arc::new(Self {
             pumps,
             member,
+            async_stream: bootstrap.stream,
             group_ranks,
             hosts: network.hosts.clone(),
             lanes,
@@ -177,7 +179,7 @@ impl Pipes {
         }
         let device = self.member.device;
         match device.cuda.capture(stream)? {
-            None => self.give_ticket(&mut job, blocks),
+            None => self.give_ticket(stream, &mut job, blocks),
             Some(capture) if self.capture.swap(capture + 1, Relaxed) != capture + 1 => {
                 device.cuda.tie_to_graph(stream, Box::new(self.reports.graphs.clone()))?;
             }
@@ -188,17 +190,17 @@ impl Pipes {
         Ok(())
     }
 
-    /// Only the last kernel that sends through a ring waits until the socket has all of it. So one
-    /// call's bytes leave while the next is coded.
-    fn give_ticket(&self, job: &mut Job, blocks: usize) {
+    /// A kernel leaves the wait for its sockets to a later one on the same ring, so that one call's
+    /// bytes leave while the next is coded. An asynchronous call cannot take that over, since a
+    /// group that ends may drop it.
+    fn give_ticket(&self, stream: Stream, job: &mut Job, blocks: usize) {
         job.ticket = self.reports.expect(blocks);
+        let flusher = if stream == self.async_stream { 0 } else { job.ticket };
         let side = Direction::Out as usize;
         for send in &job.transfers[side][..job.counts[side] as usize] {
             for lane in 0..job.lanes_for(send.bytes) {
                 // SAFETY: the kernel is about to use these rings.
-                unsafe {
-                    Ring { addr: send.rings + lane * Ring::BYTES }.set_last_ticket(job.ticket)
-                };
+                unsafe { Ring { addr: send.rings + lane * Ring::BYTES }.set_flusher(flusher) };
             }
         }
     }
