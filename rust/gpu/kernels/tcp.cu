@@ -415,32 +415,43 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   });
 }
 
-struct HostSum {
+struct OwnTerms {
+  const u8* data;
+  u64 count;
+};
+
+struct HostSums {
   const u8* terms;
   u64 stride;
-  const u8* own;
   u8* output;
-  u64 count;
+  u64 step;  // from one sum's terms and output to the next one's
+  u32 sums;
   u32 place;
   u32 ranks;
   DType term;
   DType result;
+  OwnTerms own[kMostTransfers];
 };
 
-// Adds up the terms of one host's ranks.
-extern "C" __global__ void sum_in_host(const HostSum job) {
-  for (u64 index = thread_index(); index < job.count; index += thread_count()) {
+// Adds up the terms of one host's ranks. Each sum has equally many blocks.
+extern "C" __global__ void sum_in_host(const __grid_constant__ HostSums job) {
+  const u32 sum = blockIdx.x % job.sums;
+  const OwnTerms own = job.own[sum];
+  const u8* terms = job.terms + sum * job.step;
+  u8* output = job.output + sum * job.step;
+  for (u64 index = blockIdx.x / job.sums * kThreads + threadIdx.x; index < own.count;
+       index += gridDim.x / job.sums * kThreads) {
     float total = job.ranks > 0 ? -0.0f : 0.0f;
     for (u32 rank = 0; rank < job.ranks; ++rank) {
-      const u8* term = rank == job.place ? job.own : job.terms + rank * job.stride;
+      const u8* term = rank == job.place ? own.data : terms + rank * job.stride;
       total += job.term == DType::F32
                    ? reinterpret_cast<const float*>(term)[index]
                    : widened(job.term, reinterpret_cast<const u16*>(term)[index]);
     }
     if (job.result == DType::F32) {
-      reinterpret_cast<float*>(job.output)[index] = total;
+      reinterpret_cast<float*>(output)[index] = total;
     } else {
-      reinterpret_cast<u16*>(job.output)[index] = rounded(job.result, total);
+      reinterpret_cast<u16*>(output)[index] = rounded(job.result, total);
     }
   }
 }

@@ -188,40 +188,44 @@ impl<'a> Plan<'a> {
     /// Has the rank that each of `blocks` names add it up over this host. Returns this rank's sums.
     fn sum_in_host(&mut self, blocks: &[Transfer], stride: usize, element: usize) -> Vec<Span> {
         let (me, members) = (self.topology.member(), self.topology.neighbours().len());
-        let (mut exchange, mut sums, mut stages) = (Exchange::default(), Vec::new(), Vec::new());
-        let mut terms = self.workspace.addr;
-        for &(carrier, own) in blocks {
+        let (mut exchange, mut own, mut sums) = (Exchange::default(), Vec::new(), Vec::new());
+        let (terms, output) = (self.workspace.addr, self.workspace.addr + members * stride);
+        let step = members * stride + stride / element * PARTIAL;
+        for &(carrier, block) in blocks {
             if carrier != me {
-                exchange.send(carrier, own);
+                exchange.send(carrier, block);
                 continue;
             }
+            let offset = own.len() * step;
             for member in (0..members).filter(|member| *member != me) {
-                exchange.receive(member, Span { addr: terms + member * stride, ..own });
+                exchange.receive(member, Span { addr: terms + offset + member * stride, ..block });
             }
-            let output = terms + members * stride;
-            stages.extend((own.len > 0).then_some(Stage::HostSum { terms, stride, own, output }));
-            sums.push(Span { addr: output, len: own.len / element * PARTIAL });
-            terms = output + stride / element * PARTIAL;
+            sums.push(Span { addr: output + offset, len: block.len / element * PARTIAL });
+            own.push(block);
         }
         self.stages.extend((!exchange.is_empty()).then_some(Stage::HostExchange(exchange)));
-        self.stages.extend(stages);
+        if own.iter().any(|block| block.len > 0) {
+            self.stages.push(Stage::HostSums { terms, stride, own, output, step });
+        }
         sums
     }
 
     fn spread_in_host(&mut self, mut parts: &[Part], is_packed: bool) {
-        let (members, mut rest) = (self.topology.neighbours().len(), Vec::new());
+        let members = self.topology.neighbours().len();
+        let (mut gathers, mut rest) = (Vec::new(), Vec::new());
         while let Some(first) = parts.first().filter(|_| members > 1) {
             let is_alike =
                 |(member, it): (usize, &Part)| it.root == member && it.to.len == first.to.len;
             let row = parts.get(..members).filter(|row| row.iter().enumerate().all(is_alike));
             if is_packed && row.is_some() && first.to.len > 0 {
-                self.stages.push(Stage::HostGather { to: first.to.addr, bytes: first.to.len });
+                gathers.push(first.to);
                 parts = &parts[members..];
             } else {
                 rest.extend((first.to.len > 0).then_some(*first));
                 parts = &parts[1..];
             }
         }
+        self.stages.extend((!gathers.is_empty()).then_some(Stage::HostGathers(gathers)));
         self.stages.extend((!rest.is_empty()).then_some(Stage::HostBroadcasts(rest)));
     }
 

@@ -46,17 +46,16 @@ pub enum Stage {
     },
     HostExchange(Exchange),
     HostBroadcasts(Vec<Part>),
-    /// In place, with `bytes` from each.
-    HostGather {
-        to: usize,
-        bytes: usize,
-    },
-    /// Adds up the host's terms, unrounded. They lie `stride` bytes apart, but for this rank's `own`.
-    HostSum {
+    /// All-gathers in place, each given as the first rank's part.
+    HostGathers(Vec<Span>),
+    /// Adds up the host's terms, unrounded, once for each of this rank's `own`. The others lie
+    /// `stride` bytes apart. Each sum's `terms` and `output` are `step` bytes after the last one's.
+    HostSums {
         terms: usize,
         stride: usize,
-        own: Span,
+        own: Vec<Span>,
         output: usize,
+        step: usize,
     },
     Convert(Conversion),
     /// Rounds the sums at `from` to elements, or else writes zeros.

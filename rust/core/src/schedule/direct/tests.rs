@@ -41,6 +41,8 @@ struct Cost {
     /// The most that any rank has of stages on the network, and of sends there.
     hops: usize,
     messages: usize,
+    /// And of stages in all, each of which is a launch.
+    stages: usize,
 }
 
 fn value(rank: Rank, index: usize) -> u64 {
@@ -58,13 +60,13 @@ fn transfers(stage: &Stage, topology: &Topology) -> Exchange {
             return Exchange { sends, receives };
         }
         Stage::HostBroadcasts(parts) => parts.clone(),
-        &Stage::HostGather { to, bytes: len } => {
-            let part = |root| Part {
+        Stage::HostGathers(firsts) => {
+            let part = |Span { addr, len }, root| Part {
                 root,
-                from: to + root * len,
-                to: Span { addr: to + root * len, len },
+                from: addr + root * len,
+                to: Span { addr: addr + root * len, len },
             };
-            (0..members.len()).map(part).collect()
+            firsts.iter().flat_map(|it| (0..members.len()).map(|root| part(*it, root))).collect()
         }
         _ => Vec::new(),
     };
@@ -115,11 +117,15 @@ fn finish(stage: &Stage, topology: &Topology, memory: &mut Memory, arrived: Vec<
             let terms = arrived.iter().map(|it| &it.1[..]).chain([memory.read(own)]);
             (output, add(terms, 1 + usize::from(is_partial)))
         }
-        Stage::HostSum { terms, stride, own, output } => {
-            let start = |it| if it == topology.member() { own.addr } else { terms + it * stride };
-            let terms = (0..topology.neighbours().len())
-                .map(|it| memory.read(Span { addr: start(it), ..own }));
-            (output, add(terms, 1).into_iter().flat_map(|sum| [sum, 0]).collect())
+        Stage::HostSums { terms, stride, ref own, output, step } => {
+            for (offset, &own) in (0..).step_by(step).zip(own) {
+                let theirs = |member| Span { addr: terms + offset + member * stride, ..own };
+                let terms = (0..topology.neighbours().len())
+                    .map(|it| memory.read(if it == topology.member() { own } else { theirs(it) }));
+                let sums: Vec<_> = add(terms, 1).into_iter().flat_map(|sum| [sum, 0]).collect();
+                memory.write(output + offset, &sums);
+            }
+            return;
         }
         Stage::Round { from: None, to } => (to.addr, vec![0; to.len / ELEMENT]),
         Stage::Round { from: Some(addr), to } => {
@@ -146,6 +152,7 @@ fn simulate(
         let mut plan = lossy.map_or_else(|| Plan::new(&topology, WORKSPACE), quantized);
         call(&mut plan, rank);
         let stages = VecDeque::from(plan.stages);
+        cost.stages = cost.stages.max(stages.len());
         let remote =
             stages.iter().filter(|it| matches!(it, Stage::Exchange(_) | Stage::Sum { .. }));
         let sends: Vec<_> = remote.clone().flat_map(|it| transfers(it, &topology).sends).collect();
@@ -258,6 +265,16 @@ fn on_64_hosts_a_call_has_two_hops_and_a_host_sends_no_value_twice() {
         assert!(
             broadcast.hops == 2 && broadcast.bytes.iter().all(|bytes| *bytes <= ring + 64 * 68)
         );
+    }
+}
+
+#[test]
+fn the_launches_of_a_short_call_do_not_grow_with_the_hosts() {
+    for count in [2, 64] {
+        let hosts: Vec<_> = (0..2 * count).map(|rank| rank / 2).collect();
+        let [all_reduce, reduce_scatter, all_gather, _] = costs(&hosts, 64, None);
+        assert!(all_reduce.stages <= 5);
+        assert_eq!([reduce_scatter.stages, all_gather.stages], [3, 2]);
     }
 }
 

@@ -3,6 +3,7 @@
 use crate::bootstrap::MOST_HOSTS;
 use crate::device::{Device, Kernel, Module, Source};
 use crate::sys::Grid;
+use rsccl_core::schedule::Span;
 use rsccl_core::{DType, Result};
 use std::ffi::CStr;
 
@@ -20,7 +21,7 @@ pub static SOURCE: Source = Source {
 
 pub const EXCHANGE: &CStr = c"exchange";
 pub const EXCHANGE_AND_SUM: &CStr = c"exchange_and_sum";
-pub const SUM_IN_HOST: &CStr = c"sum_in_host";
+const SUM_IN_HOST: &CStr = c"sum_in_host";
 
 /// In each direction.
 pub const MOST_TRANSFERS: usize = MOST_HOSTS;
@@ -124,16 +125,41 @@ impl Job {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct OwnTerms {
+    pub data: usize,
+    pub count: usize,
+}
+
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub struct HostSum {
+pub struct HostSums {
     pub terms: usize,
     pub stride: usize,
-    pub own: usize,
     pub output: usize,
-    pub count: usize,
+    pub step: usize,
+    pub sums: u32,
     pub place: u32,
     pub ranks: u32,
     pub term: DType,
     pub result: DType,
+    pub own: [OwnTerms; MOST_TRANSFERS],
+}
+
+impl HostSums {
+    /// Sums whose only terms are `own`, of which there is at most one for each host.
+    pub fn new(own: &[Span], term: DType, output: usize, result: DType) -> Self {
+        let mut all = [OwnTerms::default(); MOST_TRANSFERS];
+        for (index, span) in own.iter().enumerate() {
+            all[index] = OwnTerms { data: span.addr, count: span.len / term.size() };
+        }
+        let (terms, sums) = (own[0].addr, own.len() as u32);
+        Self { terms, stride: 0, output, step: 0, sums, place: 0, ranks: 1, term, result, own: all }
+    }
+
+    pub fn kernel(&self) -> Kernel {
+        let (sums, longest) = (self.sums as usize, self.own.iter().map(|it| it.count).max());
+        kernel(SUM_IN_HOST, sums * longest.unwrap_or(0).div_ceil(4 * THREADS).min(1024 / sums))
+    }
 }

@@ -1,6 +1,6 @@
 //! Turns a link's steps into kernels between hosts, and steps of the host's own link.
 
-use super::job::{self, Format, HostSum, Job};
+use super::job::{self, Format, HostSums, Job};
 use super::pipes::{Pipes, Traffic, Transfer};
 use crate::bootstrap::{Bootstrap, Member, NetworkTopology};
 use crate::device::Pooled;
@@ -99,10 +99,7 @@ impl TcpLink {
 
     fn run(&self, stream: Stream, stage: Stage, call: &Signature) -> Result<()> {
         let device = self.member.device;
-        let sum = |job: HostSum| {
-            let blocks = job.count.div_ceil(4 * job::THREADS).min(1024);
-            device.kernels.run(stream, job::kernel(job::SUM_IN_HOST, blocks), &job)
-        };
+        let sum = |job: HostSums| device.kernels.run(stream, job.kernel(), &job);
         let in_host =
             |steps: &[Step]| self.host.iter().try_for_each(|it| it.launch(stream, steps, call));
         match stage {
@@ -133,39 +130,25 @@ impl TcpLink {
                 };
                 in_host(&parts.into_iter().map(step).collect::<Vec<_>>())
             }
-            Stage::HostGather { to, bytes } => {
-                in_host(&[Step::AllGather { from: to + self.hosts.member() * bytes, to, bytes }])
+            Stage::HostGathers(firsts) => {
+                let step = |Span { addr: to, len: bytes }| Step::AllGather {
+                    from: to + self.hosts.member() * bytes,
+                    to,
+                    bytes,
+                };
+                in_host(&firsts.into_iter().map(step).collect::<Vec<_>>())
             }
-            Stage::HostSum { terms, stride, own, output } => {
-                let (count, term, result) = (own.len / call.dtype.size(), call.dtype, DType::F32);
+            Stage::HostSums { terms, stride, own, output, step } => {
                 let (place, ranks) =
                     (self.hosts.member() as u32, self.hosts.neighbours().len() as u32);
-                sum(HostSum {
-                    terms,
-                    stride,
-                    own: own.addr,
-                    output,
-                    count,
-                    place,
-                    ranks,
-                    term,
-                    result,
-                })
+                let job = HostSums::new(&own, call.dtype, output, DType::F32);
+                sum(HostSums { terms, stride, step, place, ranks, ..job })
             }
             Stage::Round { from, to } => {
-                let (count, term, result) = (to.len / call.dtype.size(), DType::F32, call.dtype);
-                let (own, ranks) = (from.unwrap_or(to.addr), from.is_some().into());
-                sum(HostSum {
-                    terms: own,
-                    stride: 0,
-                    own,
-                    output: to.addr,
-                    count,
-                    place: 0,
-                    ranks,
-                    term,
-                    result,
-                })
+                let len = to.len / call.dtype.size() * DType::F32.size();
+                let own = Span { addr: from.unwrap_or(to.addr), len };
+                let job = HostSums::new(&[own], DType::F32, to.addr, call.dtype);
+                sum(HostSums { ranks: from.is_some().into(), ..job })
             }
             Stage::Convert(_) => unreachable!("the algorithm has the codecs' kernels"),
         }

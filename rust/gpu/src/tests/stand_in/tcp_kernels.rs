@@ -3,7 +3,7 @@
 
 use super::memory::View;
 use super::world::Command;
-use crate::link::tcp::job::{self, HostSum, Job, THREADS};
+use crate::link::tcp::job::{self, HostSums, Job, THREADS};
 use libloading::Library;
 use parking_lot::Mutex;
 use std::sync::LazyLock;
@@ -71,7 +71,10 @@ pub unsafe fn command(entry: &'static str, argument: *const (), blocks: usize) -
             "exchange" | "exchange_and_sum" => {
                 Some(on_threads(entry, *argument.cast(), blocks, locate_job))
             }
-            "sum_in_host" => Some(on_threads(entry, *argument.cast(), 1, locate_sum)),
+            "sum_in_host" => {
+                let job: HostSums = *argument.cast();
+                Some(on_threads(entry, job, blocks.min(2 * job.sums as usize), locate_sums))
+            }
             _ => None,
         }
     }
@@ -119,8 +122,12 @@ fn locate_job(job: &mut Job, view: &mut View) {
     }
 }
 
-fn locate_sum(job: &mut HostSum, view: &mut View) {
-    view.locate(&mut job.terms, job.stride * job.ranks as usize);
-    view.locate(&mut job.own, job.count * job.term.size());
-    view.locate(&mut job.output, job.count * job.result.size());
+fn locate_sums(job: &mut HostSums, view: &mut View) {
+    let own = &mut job.own[..job.sums as usize];
+    let (last, count) = ((own.len() - 1) * job.step, own[own.len() - 1].count);
+    view.locate(&mut job.terms, last + job.stride * job.ranks as usize);
+    view.locate(&mut job.output, last + count * job.result.size());
+    for own in own.iter_mut().filter(|own| own.count > 0) {
+        view.locate(&mut own.data, own.count * job.term.size());
+    }
 }
