@@ -26,14 +26,15 @@ pub struct OneStep {
 
 impl OneStep {
     /// `None` if a lane has two chunks for some port, or too few warps. The kernel for slots has no
-    /// registers to spare for narrow words either.
+    /// registers to spare for narrow words either. And where one transfer passes on what others
+    /// bring, they run in turn, so each is quicker with all the warps of the general kernel.
     pub fn of(transfers: &[Transfer], lanes: usize, ranks: usize) -> Option<Self> {
         let (is_packed, mut used) = (transfers.first()?.is_packed(), 0);
         for transfer in transfers {
             if transfer.ports & used != 0
                 || transfer.chunks() > lanes
                 || transfer.is_packed() != is_packed
-                || !(is_packed || transfer.is_aligned())
+                || !(is_packed || transfer.is_aligned() && !transfer.passes_on())
             {
                 return None;
             }

@@ -58,6 +58,10 @@ impl Transfer {
         (self.input | self.output | self.bytes).is_multiple_of(16)
     }
 
+    pub fn passes_on(&self) -> bool {
+        self.source != NONE && self.target != NONE
+    }
+
     pub fn reduces(&self) -> bool {
         self.flags & REDUCES != 0
     }
