@@ -125,6 +125,28 @@ fn replays_and_other_calls_keep_their_order_on_any_streams() {
 }
 
 #[test]
+fn a_blocking_call_on_a_side_stream_comes_before_the_next_call_or_replay() {
+    for (seed, layout) in (0..).zip([Layout::Mps, Layout::SharedGpu].repeat(8)) {
+        let mut job = Job::with(layout, 3, Config::default(), seed, None);
+        let buffers =
+            job.each(|me| (0..3).map(|it| me.tensor(&part(me.rank, it))).collect::<Vec<_>>());
+        job.finish().unwrap();
+        let sum = |me: &Member, which: usize| in_place(Kind::AllReduce, buffers[me.rank][which]);
+        for (which, stream) in [CALLER, OTHER].into_iter().enumerate() {
+            job.ranks.iter_mut().for_each(|me| me.caller = stream);
+            job.each(|me| me.run(sum(me, which)));
+        }
+        let _graphs = job.each(|me| {
+            let graph = me.capture(|| me.run(sum(me, 2)));
+            me.replay_on(Stream(3), &graph);
+            graph
+        });
+        let sums = |_| (0..3).flat_map(|which| total(3, which)).collect();
+        assert_eq!(expect(&job, &buffers, sums), Ok(()), "{layout:?} {seed}");
+    }
+}
+
+#[test]
 fn one_replays_end_does_not_hide_that_another_is_stuck() {
     let (me, start) = (Job::alone(&["all_reduce", "all_gather"]), Instant::now());
     let graphs =
