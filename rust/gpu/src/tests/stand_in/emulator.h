@@ -10,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <random>
+#include <utility>
 #include <vector>
 
 #define __device__
@@ -53,6 +54,7 @@ struct Grid {
   std::vector<Thread> threads;
   unsigned width;
   ucontext_t scheduler;
+  bool was_cut = false;
 };
 
 struct Index {
@@ -134,6 +136,8 @@ constexpr size_t argument_bytes(void (*)(Argument)) {
 // done. Gives 0 if nothing has changed, 1 if something has, and 2 at the end.
 extern "C" int advance(Grid* running, Access given, void* given_view) {
   grid = running, access = given, view = given_view, has_progressed = false;
+  // A poll that was cut in two may end on old values, so it takes another to show a deadlock.
+  const bool was_cut = std::exchange(grid->was_cut, false);
   auto& threads = grid->threads;
   for (Thread& it : threads) {
     it.has_polled = false;
@@ -149,6 +153,7 @@ extern "C" int advance(Grid* running, Access given, void* given_view) {
         has_run = true;
         swapcontext(&grid->scheduler, &thread->context);
         if (has_progressed && random() % 64 == 0) {
+          grid->was_cut = true;
           return 1;
         }
       }
@@ -163,7 +168,7 @@ extern "C" int advance(Grid* running, Access given, void* given_view) {
       --block.delay, has_progressed = true;
     }
   }
-  return has_progressed;
+  return has_progressed || was_cut;
 }
 
 }  // namespace emulator
