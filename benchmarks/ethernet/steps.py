@@ -2,7 +2,7 @@
 
     python benchmarks/ethernet/steps.py --gbit 10 --mps
 
-The model has SmolLM2-135M's shape and starts from random weights. DDP runs under autocast, and
+The model has the shape of a SmolLM2 and starts from random weights. DDP runs under autocast, and
 FSDP2 in bfloat16. A digest of the losses shows which teams get the same bits.
 """
 
@@ -28,16 +28,9 @@ TEAMS = [
     "nccl",
     "nccl,NCCL_SOCKET_NTHREADS=2,NCCL_NSOCKS_PERTHREAD=2",
 ]
-SHAPE = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-    "use_cache": False,
-}
+VOCABULARY = 49152
+# The width, the MLP's width, the layers, the heads, and the heads of keys and values.
+SHAPES = {"135M": (576, 1536, 30, 9, 3), "360M": (960, 2560, 32, 15, 5)}
 STYLES = ("DDP", "FSDP2")
 WARM_UP_STEPS = 2
 trainers: dict[str, Callable[[], torch.Tensor]] = {}
@@ -45,8 +38,19 @@ trainers: dict[str, Callable[[], torch.Tensor]] = {}
 
 def trainer(style: str, args: argparse.Namespace) -> Callable[[], torch.Tensor]:
     torch.manual_seed(0)
+    width, mlp_width, layers, heads, key_heads = SHAPES[args.model]
+    config = LlamaConfig(
+        vocab_size=VOCABULARY,
+        hidden_size=width,
+        intermediate_size=mlp_width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
     with torch.device("cuda"):
-        model = LlamaForCausalLM(LlamaConfig(**SHAPE))
+        model = LlamaForCausalLM(config)
     if style == "DDP":
         model = DistributedDataParallel(model)
     else:
@@ -57,7 +61,7 @@ def trainer(style: str, args: argparse.Namespace) -> Callable[[], torch.Tensor]:
 
     def step() -> torch.Tensor:
         size = (args.batch, args.length)
-        tokens = torch.randint(SHAPE["vocab_size"], size, generator=random, device="cuda")
+        tokens = torch.randint(VOCABULARY, size, generator=random, device="cuda")
         # The other kernels for attention give different bits from run to run.
         with sdpa_kernel(SDPBackend.MATH), torch.autocast("cuda", torch.bfloat16, style == "DDP"):
             loss = model(tokens, labels=tokens).loss
@@ -88,6 +92,7 @@ def train(style: str, steps: int) -> tuple[float, float, list[float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     teams.add_arguments(parser, TEAMS)
+    parser.add_argument("--model", choices=SHAPES, default="360M", help="default: 360M")
     for name, default in {"batch": 4, "length": 256, "steps": 9}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args()
