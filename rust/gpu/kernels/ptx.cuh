@@ -1,8 +1,9 @@
 // The instructions through which kernels reach memory that other ranks use, and each other's
 // threads. All ordering is at system scope, since a peer may be on another GPU.
 
-// Reading the host's abort word is slow, so a wait does it only this often.
-constexpr u32 kPollsBetweenLooks = 4096;
+// All warps that wait read the host's abort word one after another, and hold up other kernels
+// meanwhile. So a wait looks at it only every few dozen milliseconds.
+constexpr u32 kPollsBetweenLooks = 1 << 16;
 
 __device__ void between_polls() {}
 

@@ -7,12 +7,15 @@
 // for block. All state is in the rings, so a captured kernel can be replayed.
 
 constexpr u32 kMostTransfers = 64;  // in each direction
-constexpr u32 kMostLanes = 24;
 constexpr u32 kRingBytes = 256 << 10;
 // The host sets it in its count of a ring once the connection has ended.
 constexpr u64 kClosed = 1ull << 63;
 // A shorter transfer takes longer to code than that saves.
 constexpr u64 kShortestWorthCoding = 32 << 10;
+// After so many rounds without work, a lane naps between its looks and heeds an abort.
+constexpr u32 kEagerRounds = 32;
+// A nap grows with the wait, so that it adds only a small part to it.
+constexpr u32 kNapNanosecondsARound = 64, kLongestNap = 16384;
 
 // As in rsccl_net::tcp.
 struct Ring {
@@ -24,17 +27,15 @@ struct Ring {
 
 enum class Fault : u32 { None, Closed, Mismatch, Malformed };
 
+// The GPU reads an address of host memory for one thread at a time, and other kernels' accesses
+// wait behind those reads. So no two lanes look at the same word.
 struct alignas(128) LaneReport {
+  volatile u32 is_aborted;
   volatile u32 finished;  // the ticket of the last kernel
   volatile Fault fault;
   Ring* rings;
   Stamp expected;
   Stamp found;
-};
-
-struct Control {
-  alignas(128) volatile u32 is_aborted;
-  LaneReport lanes[kMostLanes];
 };
 
 struct Transfer {
@@ -44,7 +45,7 @@ struct Transfer {
 };
 
 struct Job {
-  Control* control;
+  LaneReport* reports;
   u64 call[3];
   // Only for a sum. Its own term comes at `place` among the receives.
   const u8* own;
@@ -96,7 +97,7 @@ __device__ uint4* vector_in(Ring* ring, u64 position, u32 index) {
 // The lane does nothing more after this but wait for the abort.
 __device__ void report(const Job& job, Block& block, Fault fault, u32 index, const Stamp& found) {
   if (atomicOr(&block.has_fault, 1) == 0) {
-    LaneReport& lane = job.control->lanes[blockIdx.x];
+    LaneReport& lane = job.reports[blockIdx.x];
     lane.rings = job.transfers[index].rings;
     lane.expected = stamp_of(job, index);
     lane.found = found;
@@ -305,25 +306,27 @@ __device__ void run_rounds(const Job& job, Block& block, Receive receive) {
   constexpr u32 kWatcher = 2 * kMostTransfers;
   if (threadIdx.x == kWatcher) {
     block.has_fault = 0;
-    block.is_aborted = job.control->is_aborted;
+    block.is_aborted = job.reports[blockIdx.x].is_aborted;
   }
   Cursor cursor(job);
-  for (bool is_idle = false;;) {
+  for (u32 idle_rounds = 0;;) {
     __syncthreads();
-    if (threadIdx.x == kWatcher && is_idle) {
-      block.is_aborted = job.control->is_aborted;
+    if (threadIdx.x == kWatcher && idle_rounds >= kEagerRounds) {
+      block.is_aborted = job.reports[blockIdx.x].is_aborted;
+      __nanosleep(idle_rounds * kNapNanosecondsARound);
     }
     if (!__syncthreads_or(threadIdx.x < kWatcher && cursor.poll(job, block)) || block.is_aborted) {
       break;
     }
-    is_idle = block.has_fault;
+    bool is_idle = block.has_fault;
     if (!is_idle) {
       const bool has_sent = send_tiles(job, block, cursor);
       is_idle = !receive(cursor) && !has_sent;
     }
+    idle_rounds = is_idle ? min(idle_rounds + 1, kLongestNap / kNapNanosecondsARound) : 0;
   }
   if (threadIdx.x == 0 && job.ticket != 0) {
-    job.control->lanes[blockIdx.x].finished = job.ticket;
+    job.reports[blockIdx.x].finished = job.ticket;
   }
 }
 

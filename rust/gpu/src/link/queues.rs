@@ -205,7 +205,9 @@ impl Queues {
             return kernels.run(stream, kernel(c"transfer_batch", WARPS), &launch);
         }
         let launch = self.prepare::<FEW_TRANSFERS>(stream, watch, run)?;
-        match OneStep::of(run.transfers, lanes, self.member.size) {
+        // Each of its warps polls, and reads of one word in host memory take turns.
+        let one_step = || OneStep::of(run.transfers, lanes, self.member.size);
+        match self.geometry.is_cached.then(one_step).flatten() {
             Some(OneStep { entry, shares, warps }) => {
                 kernels.run(stream, kernel(entry, warps), &SharedOut(launch, shares))
             }

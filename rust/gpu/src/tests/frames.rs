@@ -157,10 +157,10 @@ fn a_send_waits_for_its_socket_unless_a_later_kernel_will() {
     for (ticket, flusher, waits) in [(1, 3, false), (3, 3, true), (1, 0, true), (0, 3, true)] {
         // Room for the kernel's reports, its ring and its tensor, none of which has a pump.
         let memory: Vec<_> = (0..3 * Ring::BYTES / 8).map(|_| AtomicU64::new(0)).collect();
-        let control = (memory.as_ptr() as usize).next_multiple_of(128);
-        let [rings, data] = [1, 2].map(|index| control + index * Ring::BYTES);
+        let reports = (memory.as_ptr() as usize).next_multiple_of(128);
+        let [rings, data] = [1, 2].map(|index| reports + index * Ring::BYTES);
         let job = Job::new([1; 3], DType::U8, Format::Plain, false, 1);
-        let mut job = Job { control, ticket, counts: [1, 0], ..job };
+        let mut job = Job { reports, ticket, counts: [1, 0], ..job };
         job.transfers[0][0] = Transfer { rings, data, bytes: 8 };
         // SAFETY: the ring lies in `memory`.
         unsafe { Ring { addr: rings }.set_flusher(flusher) };

@@ -165,11 +165,8 @@ fn every_operation_of_any_length_and_alignment_is_right_by_every_algorithm() {
 #[test]
 fn a_rank_that_runs_one_step_meets_one_that_runs_rounds() {
     // The longer parts are whole vectors, and a queue's four slots are used more than once.
-    let packets = ("transfer_packets", LocalTransport::Auto, 300, 10);
-    for (entry, link, most, calls) in
-        [packets, ("transfer_slots", LocalTransport::Host, 28 * 256, 6)]
-    {
-        let job = job(link, 3, 0);
+    for (entry, most, calls) in [("transfer_packets", 300, 10), ("transfer_slots", 49 * 256, 6)] {
+        let job = job(LocalTransport::Auto, 3, 0);
         for (kind, algorithm) in served().filter(|it| it.0 != Kind::Send && it.1 != "copy_engines")
         {
             // With one root, a rank that only sends runs ahead until its queue is full.
@@ -185,10 +182,10 @@ fn a_rank_that_runs_one_step_meets_one_that_runs_rounds() {
 
 #[test]
 fn every_operation_is_right_in_one_step_on_all_ranks() {
-    for job in [job(LocalTransport::Host, 2, 0), job(LocalTransport::Auto, 5, 0)] {
+    for (size, most) in [(2, 84 * 256), (5, 28 * 256)] {
+        let job = job(LocalTransport::Auto, size, 0);
         for (kind, algorithm) in served().filter(|it| it.1 != "copy_engines") {
             for seed in 0..2 {
-                let (size, most) = (job.ranks.len(), 28 * 256);
                 check(&job, &[Case { seed, kind, algorithm, size, most, is_aligned: true }]);
             }
         }
@@ -211,11 +208,11 @@ fn in_one_step_no_peer_holds_up_another_nor_one_direction_the_other() {
         &[(5, &[(Send, 0)]), (1, &[(Send, 2)])],
         &[(1, &[(Recv, 1)]), (1, &[(Send, 0)])],
     ];
-    let ways = [("transfer_packets", 100), ("transfer_slots", 5000)];
+    let ways = [("transfer_packets", 100), ("transfer_slots", 7000)];
     for (programs, (entry, count)) in
         [directions, peers].into_iter().flat_map(|it| ways.map(|way| (it, way)))
     {
-        let job = job(LocalTransport::Host, 3, 0);
+        let job = job(LocalTransport::Auto, 3, 0);
         job.each(|me| me.transport.prepare(0, TIMEOUT, &|| false).unwrap());
         let received = job.each(|me| {
             let mut received = Vec::new();

@@ -72,7 +72,7 @@ pub struct Transfer {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Job {
-    pub control: usize,
+    pub reports: usize,
     pub call: [u64; 3],
     pub own: usize,
     pub output: usize,
@@ -100,7 +100,7 @@ impl Job {
         lanes: usize,
     ) -> Self {
         Self {
-            control: 0,
+            reports: 0,
             call,
             own: 0,
             output: 0,

@@ -163,7 +163,7 @@ impl Pipes {
         if entry == job::EXCHANGE {
             transfers.sort_by_key(|transfer| transfer.peer);
         }
-        let (mut job, mut blocks) = (Job { control: self.reports.addr(), ..*job }, 0);
+        let (mut job, mut blocks) = (Job { reports: self.reports.addr(), ..*job }, 0);
         let traffic = if job.call == [0; 3] { Traffic::PointToPoint } else { Traffic::Collectives };
         for &Transfer { direction, peer, span, tag } in &*transfers {
             let (side, lanes) = (direction as usize, job.lanes_for(span.len));

@@ -10,15 +10,10 @@ use std::fmt;
 use std::sync::atomic::{AtomicU32, Ordering::*};
 use std::sync::{Arc, OnceLock};
 
-/// These four are as in `kernels/tcp.cu`.
-#[repr(C, align(128))]
-struct Control {
-    is_aborted: AtomicU32,
-    lanes: [LaneReport; MOST_LANES],
-}
-
+/// These three are as in `kernels/tcp.cu`.
 #[repr(C, align(128))]
 struct LaneReport {
+    is_aborted: AtomicU32,
     finished: AtomicU32,
     cause: AtomicU32,
     details: std::cell::UnsafeCell<Details>,
@@ -62,7 +57,7 @@ pub struct Reports {
 
 impl Reports {
     pub fn new(device: &'static Device) -> Result<Self> {
-        let page = Pinned::unlisted(device, None, size_of::<Control>())?;
+        let page = Pinned::unlisted(device, None, MOST_LANES * size_of::<LaneReport>())?;
         let (last_ticket, launched, graphs, failure) = Default::default();
         Ok(Self { page, last_ticket, launched, graphs, failure })
     }
@@ -71,9 +66,9 @@ impl Reports {
         self.page.addr()
     }
 
-    fn control(&self) -> &Control {
+    fn lanes(&self) -> &[LaneReport; MOST_LANES] {
         // SAFETY: the page has its size, starts out as zeros, and lives as long as `self`.
-        unsafe { &*(self.addr() as *const Control) }
+        unsafe { &*(self.addr() as *const _) }
     }
 
     /// Notes a kernel on the first `lanes`, and gives the ticket that it shows when it has finished.
@@ -84,11 +79,11 @@ impl Reports {
     }
 
     pub fn abort(&self) {
-        self.control().is_aborted.store(1, Release);
+        self.lanes().iter().for_each(|lane| lane.is_aborted.store(1, Release));
     }
 
     pub fn fault(&self) -> Option<(Fault, Details)> {
-        self.control().lanes.iter().find_map(|lane| {
+        self.lanes().iter().find_map(|lane| {
             let fault = Fault::from_repr(lane.cause.load(Acquire))?;
             // SAFETY: a lane writes them ahead of the cause, and then stops.
             Some((fault, unsafe { lane.details.get().read_volatile() }))
@@ -104,7 +99,7 @@ impl Supervisor for Reports {
 
 impl Client for Reports {
     fn demand(&self, lane: usize) -> Demand {
-        if self.launched[lane].load(SeqCst) != self.control().lanes[lane].finished.load(Acquire) {
+        if self.launched[lane].load(SeqCst) != self.lanes()[lane].finished.load(Acquire) {
             Demand::Pending
         } else if Arc::strong_count(&self.graphs) > 1 {
             Demand::Possible

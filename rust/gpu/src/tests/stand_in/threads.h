@@ -73,6 +73,7 @@ static void fence() { std::atomic_thread_fence(std::memory_order_acq_rel); }
 #define store_relaxed store_release
 
 static unsigned atomicOr(unsigned* to, unsigned bits) { return std::exchange(*to, *to | bits); }
+static void __nanosleep(unsigned) {}
 static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 static float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 static unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
