@@ -186,6 +186,25 @@ def test_receives_may_come_before_sends_around_a_ring(ranks):
     assert ranks(3, "cuda", hosts=(0, 1, 2)).run(_ring_of_single_calls) == [[3], [1], [2]]
 
 
+def _gather_with_a_late_rank_on_each_host(me):
+    part = torch.full([1 << 18], me.rank + 1.0, device=me.device)
+    whole = torch.empty(me.size << 18, device=me.device)
+    for is_late in (False, me.rank % 2 == 1):
+        torch.cuda.synchronize()
+        time.sleep(0.3 * is_late)
+        dist.all_gather_into_tensor(whole.zero_(), part)
+    return whole.view(me.size, -1).mean(1).tolist()
+
+
+@pytest.mark.gpu_alone
+def test_hosts_that_share_a_gpu_leave_room_for_each_others_late_ranks(launch, mps_client):
+    if not mps_client:
+        pytest.skip("needs --mps")
+    variables = {**mps_client, "RSCCL_LOCAL_TRANSPORT": "peer"}
+    started = launch(4, "cuda", hosts=(0, 0, 1, 1), env=variables, timeout=15)
+    assert started.run(_gather_with_a_late_rank_on_each_host) == [[1, 2, 3, 4]] * 4
+
+
 def _differ(me):
     tensor = me.state["tensor"] = torch.ones(100_000, device=me.device)
     dist.all_reduce(tensor.view([torch.float32, torch.bfloat16][me.rank]))

@@ -28,6 +28,8 @@ pub struct NetworkTopology {
     pub compression: Compression,
     /// As many of the job's ranks as are known to be on this host, in this channel or not.
     pub ranks_on_host: usize,
+    /// The most ranks on one GPU. Containers that share it may count as different hosts.
+    pub sharers: usize,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,6 +45,7 @@ struct Verdict {
     objection: Option<String>,
     has_nccl: bool,
     blocks: usize,
+    sharers: usize,
 }
 
 impl NetworkTopology {
@@ -66,7 +69,7 @@ impl NetworkTopology {
         }
         let findings =
             bootstrap.collect("network", Finding::of(bootstrap, ranks_on_host, check)?)?;
-        let Verdict { objection, has_nccl, blocks } =
+        let Verdict { objection, has_nccl, blocks, sharers } =
             bootstrap.broadcast("path", || Ok(judge(hosts, &findings)))?;
         match objection {
             _ if paths.network == NetworkTransport::Tcp => {
@@ -84,6 +87,7 @@ impl NetworkTopology {
             blocks,
             compression: paths.compression,
             ranks_on_host,
+            sharers,
         }))
     }
 }
@@ -121,14 +125,16 @@ fn judge(hosts: &[u32], findings: &[Finding]) -> Verdict {
     });
     let is_large = hosts.iter().collect::<HashSet<_>>().len() > MOST_HOSTS;
     let too_large = || is_large.then(|| format!("the group has more than {MOST_HOSTS} hosts"));
-    Verdict { objection: objection.or_else(too_large), has_nccl, blocks: blocks(findings) }
+    let mut on_gpu = HashMap::new();
+    findings.iter().for_each(|it| *on_gpu.entry(it.info.gpu.uuid).or_default() += 1);
+    let (blocks, sharers) =
+        (blocks(findings, &on_gpu), on_gpu.values().copied().fold(1, usize::max));
+    Verdict { objection: objection.or_else(too_large), has_nccl, blocks, sharers }
 }
 
 /// A fifth of a GPU at most, so that the program goes on computing. Ranks that share one leave each
 /// other room.
-fn blocks(findings: &[Finding]) -> usize {
-    let mut sharers = HashMap::<_, usize>::new();
-    findings.iter().for_each(|it| *sharers.entry(it.info.gpu.uuid).or_default() += 1);
+fn blocks(findings: &[Finding], sharers: &HashMap<u128, usize>) -> usize {
     let share = |gpu: &GpuInfo| gpu.multiprocessors / (sharers[&gpu.uuid] + 1).max(5);
     findings.iter().map(|it| share(&it.info.gpu)).min().unwrap_or(0)
 }

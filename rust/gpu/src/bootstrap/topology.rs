@@ -80,7 +80,9 @@ impl Topology {
     fn over_tcp(bootstrap: &Bootstrap, network: NetworkTopology, paths: Paths) -> Result<Self> {
         let ranks = network.hosts.neighbours();
         let (bootstrap, hosts) = (&bootstrap.among(ranks), &vec![0; ranks.len()]);
-        let discover = || Self::without_tcp(bootstrap, hosts, network.ranks_on_host, paths.local);
+        // The waiting kernels within all hosts must leave room for those between them.
+        let on_host = network.ranks_on_host.max(network.sharers);
+        let discover = || Self::without_tcp(bootstrap, hosts, on_host, paths.local);
         let host = (ranks.len() > 1).then(discover).transpose()?.map(Box::new);
         let kinds = network.has_nccl.then_some(LinkKind::Nccl).into_iter().chain([LinkKind::Tcp]);
         let levels = kinds.map(|kind| (Level::Network, kind)).collect();
