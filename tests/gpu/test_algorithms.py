@@ -240,7 +240,7 @@ def _gathered_by(me, path):
     finally:
         del os.environ["RSCCL_TUNING_FILE"]
     dist.destroy_process_group(group)
-    return sum(event.name == "transfer_packets" for event in profile.events())
+    return sum(event.name.startswith("transfer") for event in profile.events())
 
 
 def test_tune_saves_a_table_that_jobs_on_this_hardware_follow(
