@@ -15,6 +15,8 @@ struct State {
     is_unrecorded: bool,
     /// The event that the call has anyway, where that spares it `ended`.
     mark: Option<Arc<Pooled<Event>>>,
+    /// Passes a mark on to `ended`. No caller has it, so it is never capturing.
+    aside: Option<Pooled<Stream>>,
     /// The capture of the last captured call, that call's stream, and the node behind it.
     captured: Option<(u64, Stream, Option<GraphRecord>)>,
 }
@@ -102,13 +104,15 @@ impl PeerOrder {
     }
 
     fn record_last(&self, state: &mut State) -> Result<()> {
-        let cuda = self.device.cuda;
-        let last = if state.mark.is_some() { Some(self.own) } else { state.last };
-        match last.filter(|_| std::mem::take(&mut state.is_unrecorded)) {
-            Some(last) if cuda.is_outside_capture(last) => {
-                state.mark.iter().try_for_each(|mark| cuda.wait(last, mark.get()))?;
-                cuda.record(self.ended.get(), last)
+        let (cuda, ended) = (self.device.cuda, self.ended.get());
+        match (state.last.filter(|_| std::mem::take(&mut state.is_unrecorded)), &state.mark) {
+            (Some(_), Some(mark)) => {
+                let aside = state.aside.take().map_or_else(|| self.device.stream(false), Ok)?;
+                let aside = state.aside.insert(aside).get();
+                cuda.wait(aside, mark.get())?;
+                cuda.record(ended, aside)
             }
+            (Some(last), None) if cuda.is_outside_capture(last) => cuda.record(ended, last),
             _ => Ok(()),
         }
     }

@@ -136,6 +136,10 @@ fn a_blocking_call_on_a_side_stream_comes_before_the_next_call_or_replay() {
             job.ranks.iter_mut().for_each(|me| me.caller = stream);
             job.each(|me| me.run(sum(me, which)));
         }
+        // A program may capture on the group's own stream too.
+        for me in job.ranks.iter_mut().filter(|_| seed % 4 < 2) {
+            me.caller = me.transport.stream(0).unwrap();
+        }
         let _graphs = job.each(|me| {
             let graph = me.capture(|| me.run(sum(me, 2)));
             me.replay_on(Stream(3), &graph);
