@@ -148,7 +148,7 @@ pub struct HostSums {
 }
 
 impl HostSums {
-    /// Sums whose only terms are `own`, of which there is at most one for each host.
+    /// Sums whose only terms are `own`, of which there are at most [`MOST_TRANSFERS`].
     pub fn new(own: &[Span], term: DType, output: usize, result: DType) -> Self {
         let mut all = [OwnTerms::default(); MOST_TRANSFERS];
         for (index, span) in own.iter().enumerate() {
@@ -161,5 +161,26 @@ impl HostSums {
     pub fn kernel(&self) -> Kernel {
         let (sums, longest) = (self.sums as usize, self.own.iter().map(|it| it.count).max());
         kernel(SUM_IN_HOST, sums * longest.unwrap_or(0).div_ceil(4 * THREADS).min(1024 / sums))
+    }
+}
+
+/// The sums of each launch, with the offset of their terms. Quantized sums may be for more hosts
+/// than one launch holds.
+pub fn launches(own: &[Span], step: usize) -> impl Iterator<Item = (usize, &[Span])> {
+    let launches = (0..).step_by(MOST_TRANSFERS * step).zip(own.chunks(MOST_TRANSFERS));
+    launches.filter(|(_, own)| own.iter().any(|it| it.len > 0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sums_for_many_hosts_take_several_launches_and_none_is_empty() {
+        let span = |host| Span { addr: host, len: if (64..128).contains(&host) { 0 } else { 8 } };
+        let own: Vec<_> = (0..130).map(span).collect();
+        let blocks = |own| HostSums::new(own, DType::BF16, 0, DType::F32).kernel().grid.blocks;
+        let found = launches(&own, 10).map(|(offset, own)| (offset, own[0].addr, blocks(own)));
+        assert_eq!(found.collect::<Vec<_>>(), [(0, 0, 64), (1280, 128, 2)]);
     }
 }

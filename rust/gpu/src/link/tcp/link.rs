@@ -141,8 +141,10 @@ impl TcpLink {
             Stage::HostSums { terms, stride, own, output, step } => {
                 let (place, ranks) =
                     (self.hosts.member() as u32, self.hosts.neighbours().len() as u32);
-                let job = HostSums::new(&own, call.dtype, output, DType::F32);
-                sum(HostSums { terms, stride, step, place, ranks, ..job })
+                job::launches(&own, step).try_for_each(|(offset, own)| {
+                    let job = HostSums::new(own, call.dtype, output + offset, DType::F32);
+                    sum(HostSums { terms: terms + offset, stride, step, place, ranks, ..job })
+                })
             }
             Stage::Round { from, to } => {
                 let len = to.len / call.dtype.size() * DType::F32.size();
