@@ -16,7 +16,9 @@ struct Watch {
 template <bool kAsWarp = false, typename Ready>
 __device__ bool await(const Watch& watch, Ready is_ready) {
   bool is_shown = false, is_aborted = false;
-  for (u32 polls = 1; !is_aborted && !is_ready(); ++polls) {
+  // The first block looks early, so that a replay is soon known to wait.
+  const u32 first_poll = blockIdx.x == 0 ? kPollsBetweenLooks - kPollsBetweenLooks / 16 : 1;
+  for (u32 polls = first_poll; !is_aborted && !is_ready(); ++polls) {
     between_polls();
     if (polls % kPollsBetweenLooks == 0) {
       is_aborted = load_relaxed(watch.abort) != 0;
