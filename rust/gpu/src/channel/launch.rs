@@ -4,7 +4,6 @@ use super::in_flight::{End, Pending, Receipts};
 use super::state::{Channel, Connection};
 use super::work::{SubWork, Work};
 use crate::algo::{Batch, Launcher, PeerAccess};
-use crate::device::Pooled;
 use crate::link::{Beacon, Links};
 use crate::sys::{Event, Stream};
 use rsccl_core::{Error, Op, Rank, Result, Signature};
@@ -53,7 +52,6 @@ impl Channel {
             _ => device.marker.flush()?,
         }
         let (signature, timeout) = (Signature::of(&request.ops[0]), request.timeout);
-        let mark = if let End::Marked(event) = &end { Some(event.clone()) } else { None };
         let (end, pending) = (end.event(), Pending { end, stream, signature, timeout, receipts });
 
         let Connection::Open(links) = &*self.connection.lock() else { return Err(self.closed()) };
@@ -72,7 +70,7 @@ impl Channel {
             device.cuda.record(self.inputs_ready.get(), request.caller)?;
             device.cuda.wait(stream, self.inputs_ready.get())?;
         }
-        let launch = |beacon| self.launch_in_turn(links, stream, request, &signature, beacon, mark);
+        let launch = |beacon| self.launch_in_turn(links, stream, request, &signature, beacon);
         if let Some(capture) = request.capture {
             let beacon = self.replays.enrol(capture, stream, (signature, timeout))?;
             let launch = || match request.batch.uses_only_peer_memory() {
@@ -98,7 +96,6 @@ impl Channel {
         &Request { ops, batch, scratch, capture, new_peers, .. }: &Request,
         call: &Signature,
         beacon: Beacon,
-        mark: Option<Arc<Pooled<Event>>>,
     ) -> Result<()> {
         if !new_peers.is_empty() {
             let aside = self.warm_up_stream.get_or_init(|| self.member.device.stream(false));
@@ -113,7 +110,7 @@ impl Channel {
         launcher.peer = peer_link.as_deref().map(|link| PeerAccess { link, regions, beacon });
         let launch = || batch.launch(&launcher, ops, scratch);
         match capture {
-            None => self.peer_order.eager(stream, mark, self.replays.any_graph_lives(), launch),
+            None => self.peer_order.eager(stream, self.replays.any_graph_lives(), launch),
             Some(capture) => self.peer_order.captured(stream, capture, launch),
         }
     }

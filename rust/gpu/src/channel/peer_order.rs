@@ -5,7 +5,6 @@ use crate::device::{Device, Pooled};
 use crate::sys::{Event, GraphRecord, Stream};
 use parking_lot::Mutex;
 use rsccl_core::Result;
-use std::sync::Arc;
 
 #[derive(Default)]
 struct State {
@@ -13,10 +12,6 @@ struct State {
     last: Option<Stream>,
     /// Whether `ended` has yet to be recorded behind that call.
     is_unrecorded: bool,
-    /// The event that the call has anyway, where that spares it `ended`.
-    mark: Option<Arc<Pooled<Event>>>,
-    /// Passes a mark on to `ended`. No caller has it, so it is never capturing.
-    aside: Option<Pooled<Stream>>,
     /// The capture of the last captured call, that call's stream, and the node behind it.
     captured: Option<(u64, Stream, Option<GraphRecord>)>,
 }
@@ -41,13 +36,11 @@ impl PeerOrder {
         Ok(Self { device, own, ended, ended_in_capture, orders_replays, state: Mutex::default() })
     }
 
-    /// Runs `launch` on `stream`, which is not capturing, after all earlier calls and replays. The
-    /// caller records `mark` behind it, before the channel's next call.
+    /// Runs `launch` on `stream`, which is not capturing, after all earlier calls and replays.
     #[inline]
     pub fn eager(
         &self,
         stream: Stream,
-        mark: Option<Arc<Pooled<Event>>>,
         any_graph_lives: bool,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
@@ -55,16 +48,12 @@ impl PeerOrder {
         let may_meet_replays = any_graph_lives && self.orders_replays;
         let may_differ = |last| last != stream || stream == Stream::PER_THREAD;
         if may_meet_replays || state.last.is_some_and(may_differ) {
-            let event = match &state.mark {
-                Some(mark) if !may_meet_replays => mark.get(),
-                _ => self.record_last(&mut state).map(|()| self.ended.get())?,
-            };
-            cuda.wait(stream, event)?;
+            self.record_last(&mut state)?;
+            cuda.wait(stream, self.ended.get())?;
         }
         launch()?;
-        state.mark = mark.filter(|_| !may_meet_replays);
-        // `ended` can wait until it is needed, if the mark or the stream is sure to be there then.
-        let lasts = state.mark.is_some() || stream == Stream::DEFAULT || stream == self.own;
+        // The event can wait until it is needed on a stream that is sure to be there then.
+        let lasts = stream == Stream::DEFAULT || stream == self.own;
         (state.last, state.is_unrecorded) = (Some(stream), lasts && !may_meet_replays);
         if state.is_unrecorded { Ok(()) } else { cuda.record(self.ended.get(), stream) }
     }
@@ -104,15 +93,9 @@ impl PeerOrder {
     }
 
     fn record_last(&self, state: &mut State) -> Result<()> {
-        let (cuda, ended) = (self.device.cuda, self.ended.get());
-        match (state.last.filter(|_| std::mem::take(&mut state.is_unrecorded)), &state.mark) {
-            (Some(_), Some(mark)) => {
-                let aside = state.aside.take().map_or_else(|| self.device.stream(false), Ok)?;
-                let aside = state.aside.insert(aside).get();
-                cuda.wait(aside, mark.get())?;
-                cuda.record(ended, aside)
-            }
-            (Some(last), None) if cuda.is_outside_capture(last) => cuda.record(ended, last),
+        let cuda = self.device.cuda;
+        match state.last.filter(|_| std::mem::take(&mut state.is_unrecorded)) {
+            Some(last) if cuda.is_outside_capture(last) => cuda.record(self.ended.get(), last),
             _ => Ok(()),
         }
     }
