@@ -240,7 +240,7 @@ def _gathered_by(me, path):
     finally:
         del os.environ["RSCCL_TUNING_FILE"]
     dist.destroy_process_group(group)
-    return sum(event.name.startswith("transfer") for event in profile.events())
+    return [event.name for event in profile.events() if event.name.startswith("transfer")]
 
 
 def test_tune_saves_a_table_that_jobs_on_this_hardware_follow(
@@ -259,9 +259,9 @@ def test_tune_saves_a_table_that_jobs_on_this_hardware_follow(
     job = ranks(2, "cuda")
     table["hardware"] = job.run(_kernels_run)[0][1]
     for link, algorithm, launches in [
-        ("peer", "nccl", 0),
-        ("peer", "direct", 2),
-        ("host", "direct", 2),
+        ("peer", "nccl", []),
+        ("peer", "direct", ["transfer_packets"] * 2),
+        ("host", "direct", ["transfer"] * 2),
     ]:
         rules = [{"up_to_bytes": 1024, "algorithm": algorithm}]
         table.update(link=link, operations={"all_gather": rules, "send_recv": rules})
