@@ -2,7 +2,7 @@
 // threads. All ordering is at system scope, since a peer may be on another GPU.
 
 // All warps that wait read the host's abort word one after another, and hold up other kernels
-// meanwhile. So a wait looks at it seldom: ten to thirty times a second.
+// meanwhile. So a wait looks at it seldom.
 constexpr u32 kPollsBetweenLooks = 1 << 16;
 
 __device__ void between_polls() {}
