@@ -1,5 +1,6 @@
 """Every operation over peer memory and over pinned host memory, beside what torch makes alone."""
 
+import itertools
 import os
 import random
 import time
@@ -68,6 +69,33 @@ def test_calls_of_any_length_back_to_back_with_ranks_out_of_step(
     rounds = int(os.environ.get("RSCCL_TEST_ROUNDS", "4"))
     results = overlapping_ranks(size).run(_out_of_step, link, algorithm, rounds, (24 << 20) // size)
     assert results == [[]] * size
+
+
+def _few_calls(me, link):
+    group, wrong = group_over(link), []
+    for case in itertools.product(CALLS, [5, 1 << 16, 100_003]):
+        call = prepare(me, group, *case, 0)
+        call.run()
+        wrong += [] if operations.is_right(call, me.size) else [case]
+    dist.destroy_process_group(group)
+    return wrong
+
+
+# Short enough for time slices, which is how compute-sanitizer runs the ranks.
+@pytest.mark.parametrize("link", LINKS)
+def test_a_few_calls_are_right_with_or_without_mps(ranks, link):
+    assert ranks(3, "cuda").run(_few_calls, link, timeout=300) == [[]] * 3
+
+
+def _kernels_of_few_calls(me):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        _few_calls(me, "peer")
+    return {event.name for event in profile.events()}
+
+
+def test_those_calls_reach_the_general_kernel_and_both_of_one_step(ranks):
+    for names in ranks(3, "cuda").run(_kernels_of_few_calls):
+        assert {"transfer", "transfer_packets", "transfer_slots"} <= names
 
 
 def _replayed(me, link, algorithm):
