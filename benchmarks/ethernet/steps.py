@@ -79,14 +79,14 @@ def prepare(args: argparse.Namespace) -> None:
         train(style, WARM_UP_STEPS)
 
 
-def train(style: str, steps: int) -> tuple[float, float, list[float]]:
-    """The median seconds of a step, its bytes sent, and the losses."""
+def train(style: str, steps: int) -> tuple[list[float], float, list[float]]:
+    """The seconds of each step, the bytes sent in one, and the losses."""
     sent, seconds, losses = bytes_sent(), [], []
     for _ in range(steps):
         start = time.perf_counter()
         losses.append(trainers[style]().item())
         seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds), (bytes_sent() - sent) / steps, losses
+    return seconds, (bytes_sent() - sent) / steps, losses
 
 
 def main() -> None:
@@ -102,7 +102,9 @@ def main() -> None:
             for number, team in enumerate(everyone):
                 seconds, sent, losses = zip(*team.run(train, style, args.steps), strict=True)
                 digest = hashlib.sha256(repr(losses).encode()).hexdigest()[:8]
-                figures = f"{max(seconds) * 1e3:7.1f} ms {max(sent) / 1e6:6.0f} MB sent a rank"
+                median, slowest = max(map(statistics.median, seconds)), max(map(max, seconds))
+                times = f"{median * 1e3:7.1f} ms (slowest {slowest * 1e3:.0f})"
+                figures = f"{times} {max(sent) / 1e6:6.0f} MB sent a rank"
                 print(
                     f"{style:6}{number}: {figures}, loss {losses[0][-1]:.6f}, digest {digest}",
                     flush=True,

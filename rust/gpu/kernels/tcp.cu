@@ -127,7 +127,7 @@ struct Cursor {
   u32 transfer = threadIdx.x;
   bool has_tiles = false;
   bool has_moved = false;
-  // It sends, and no later kernel will wait for these bytes.
+  // It sends, and does not leave the wait for its socket to a later kernel.
   bool flushes = false;
   // Each look at host memory takes microseconds, and the constructor has just had one.
   bool is_fresh = true;
@@ -150,8 +150,15 @@ struct Cursor {
       position = load_relaxed(own_count());
       const u32 flusher = sends() ? load_relaxed(&ring->flusher) : 0;
       limit = load_acquire(hosts_count());
-      flushes = sends() && (job.ticket == 0 || flusher == 0 || flusher == job.ticket);
+      flushes = sends() &&
+                (job.ticket == 0 || flusher == 0 || flusher == job.ticket || is_long_exchange(job));
     }
+  }
+
+  // On a slow link, the next call's bytes in some lanes would overtake this one's in others. The
+  // peer could not answer the next call before both had come, and the two would send in turns.
+  __device__ bool is_long_exchange(const Job& job) const {
+    return job.counts[1] > 0 && job.transfers[transfer].bytes > job.lanes * kTileBytes;
   }
 
   __device__ u64* own_count() const { return sends() ? &ring->head : &ring->tail; }

@@ -152,27 +152,40 @@ fn a_damaged_frame_is_refused_or_decoded_within_its_bounds() {
     assert!(refused > 500, "{refused}");
 }
 
+/// Checks whether a kernel that sends `bytes` on one lane `waits` while they are in its ring.
+fn assert_waits(ticket: u32, flusher: u32, receives: u32, bytes: usize, waits: bool) {
+    // Room for the kernel's reports, its ring and its tensor, none of which has a pump.
+    let memory: Vec<_> = (0..3 * Ring::BYTES / 8).map(|_| AtomicU64::new(0)).collect();
+    let reports = (memory.as_ptr() as usize).next_multiple_of(128);
+    let [rings, data] = [1, 2].map(|index| reports + index * Ring::BYTES);
+    let job = Job::new([1; 3], DType::U8, Format::Plain, false, 1);
+    let mut job = Job { reports, ticket, counts: [1, receives], ..job };
+    job.transfers[0][0] = Transfer { rings, data, bytes };
+    // SAFETY: the ring lies in `memory`.
+    unsafe { Ring { addr: rings }.set_flusher(flusher) };
+    // SAFETY: so does all that the job names, and `memory` outlives the thread.
+    let kernel = thread::spawn(move || unsafe { run_block("exchange", &job, 0, 1) });
+
+    let [head, tail] = [0, 128].map(|at| &memory[(rings + at - memory.as_ptr() as usize) / 8]);
+    assert!(poll_for(TIMEOUT, || head.load(Acquire) > bytes as u64));
+    let patience = if waits { Duration::from_millis(100) } else { TIMEOUT };
+    let has_ended = poll_for(patience, || kernel.is_finished());
+    tail.store(head.load(Acquire), Release);
+    kernel.join().unwrap();
+    assert_eq!(has_ended, !waits, "ticket {ticket}, {receives} receives, {bytes} bytes");
+}
+
 #[test]
 fn a_send_waits_for_its_socket_unless_a_later_kernel_will() {
     for (ticket, flusher, waits) in [(1, 3, false), (3, 3, true), (1, 0, true), (0, 3, true)] {
-        // Room for the kernel's reports, its ring and its tensor, none of which has a pump.
-        let memory: Vec<_> = (0..3 * Ring::BYTES / 8).map(|_| AtomicU64::new(0)).collect();
-        let reports = (memory.as_ptr() as usize).next_multiple_of(128);
-        let [rings, data] = [1, 2].map(|index| reports + index * Ring::BYTES);
-        let job = Job::new([1; 3], DType::U8, Format::Plain, false, 1);
-        let mut job = Job { reports, ticket, counts: [1, 0], ..job };
-        job.transfers[0][0] = Transfer { rings, data, bytes: 8 };
-        // SAFETY: the ring lies in `memory`.
-        unsafe { Ring { addr: rings }.set_flusher(flusher) };
-        // SAFETY: so does all that the job names, and `memory` outlives the thread.
-        let kernel = thread::spawn(move || unsafe { run_block("exchange", &job, 0, 1) });
+        assert_waits(ticket, flusher, 0, 8, waits);
+    }
+}
 
-        let [head, tail] = [0, 128].map(|at| &memory[(rings + at - memory.as_ptr() as usize) / 8]);
-        assert!(poll_for(TIMEOUT, || head.load(Acquire) > 0));
-        let patience = if waits { Duration::from_millis(100) } else { TIMEOUT };
-        let has_ended = poll_for(patience, || kernel.is_finished());
-        tail.store(head.load(Acquire), Release);
-        kernel.join().unwrap();
-        assert_eq!(has_ended, !waits, "ticket {ticket}");
+#[test]
+fn a_long_exchange_lets_no_later_call_overtake_it() {
+    let long = 2 * TILE_BYTES;
+    for (receives, bytes, waits) in [(1, long, true), (0, long, false), (1, TILE_BYTES, false)] {
+        assert_waits(1, 3, receives, bytes, waits);
     }
 }
