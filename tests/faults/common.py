@@ -1,5 +1,6 @@
 """What the fault tests share. Functions whose first argument is `me` run on a rank."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -124,6 +125,18 @@ def tcp_sockets():
         with socket.socket(fileno=copy) as found:
             if found.family != socket.AF_UNIX:
                 yield found
+
+
+def holdings_by_name(me):
+    """How many threads have each name, and how many descriptors are of each kind."""
+    names = [target.partition(":[")[0] for target in descriptors().values()]
+    for each in tcp_sockets():
+        listens = each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+        names.append("TCP listener" if listens else "TCP connection")
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            names.append((thread / "comm").read_text().strip())
+    return collections.Counter(names)
 
 
 def excess(me, baseline):

@@ -28,7 +28,7 @@ from torch import nn
 
 import rsccl
 from faults import namespaces
-from faults.common import excess, holdings
+from faults.common import excess, holdings, holdings_by_name
 from rsccl import _launcher, _native
 from rsccl._elastic.roster import Roster
 
@@ -234,13 +234,21 @@ class Chaos:
         (self.folder / "last").touch()
         ends = [worker.results(timeout=HANG)[0] for worker in self.workers]
         assert ends == [(*ends[0][:2], {})] * len(ends)
-        # CUDA keeps threads and descriptors, so there the youngest worker is the measure.
-        assert self.workers[0].run(excess, *self.workers[-1].run(holdings)) == [{}]
+        self.check_leaks()
         errors = self.check_blame()
         print(
             f"{len(self.killed)} kills, {len(self.host_of) - len(self.spares)} joins,", dict(counts)
         )
         print(f"{errors} errors with lost ranks; {len(ends)} equal states after {ends[0][0]} steps")
+
+    def check_leaks(self):
+        """CUDA keeps threads and descriptors, so the youngest worker is the measure."""
+        oldest, youngest = self.workers[0], self.workers[-1]
+        [baseline] = youngest.run(holdings)
+        more = oldest.run(holdings_by_name)[0] - youngest.run(holdings_by_name)[0]
+        # A process keeps this one thread once it has needed it, which a young one may not have.
+        baseline["threads"] += "rsccl-marker" in more
+        assert oldest.run(excess, baseline) == [{}], more
 
     def check_blame(self):
         pids = {json.loads(it.read_text()): int(it.stem) for it in self.folder.glob("*.handle")}
