@@ -150,15 +150,12 @@ struct Cursor {
       position = load_relaxed(own_count());
       const u32 flusher = sends() ? load_relaxed(&ring->flusher) : 0;
       limit = load_acquire(hosts_count());
-      flushes = sends() &&
-                (job.ticket == 0 || flusher == 0 || flusher == job.ticket || is_long_exchange(job));
+      // If it receives too, the next call's bytes in some lanes could overtake its own in others.
+      // The peer could not answer before both had come, and the two would send in turns.
+      const bool hands_over =
+          job.counts[1] == 0 && job.ticket != 0 && flusher != 0 && flusher != job.ticket;
+      flushes = sends() && !hands_over;
     }
-  }
-
-  // On a slow link, the next call's bytes in some lanes would overtake this one's in others. The
-  // peer could not answer the next call before both had come, and the two would send in turns.
-  __device__ bool is_long_exchange(const Job& job) const {
-    return job.counts[1] > 0 && job.transfers[transfer].bytes > job.lanes * kTileBytes;
   }
 
   __device__ u64* own_count() const { return sends() ? &ring->head : &ring->tail; }

@@ -7,7 +7,9 @@
 //! Every element is summed in `f32` along the same tree, and rounded once: the ranks of each host in
 //! order, then the hosts in order.
 
+mod host;
 mod lossy;
+mod pipeline;
 mod plan;
 mod stage;
 #[cfg(test)]

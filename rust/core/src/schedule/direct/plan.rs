@@ -1,14 +1,20 @@
 //! Which stages a rank runs for each collective.
 
+use super::host::Host;
 use super::lossy::{Lossy, Rows};
+use super::pipeline::{Piece, overlap};
 use super::stage::{Exchange, PARTIAL, Part, Stage, Transfer};
 use crate::Rank;
 use crate::schedule::{Span, Topology};
+use std::mem::take;
 
 /// Shares are a multiple of this many elements, so that each is aligned for wide loads.
-const GRAIN: usize = 64;
+pub(super) const GRAIN: usize = 64;
 /// Up to this many bytes to all peers together, sending them everything beats a second hop.
 const ONE_HOP_BYTES: usize = 128 << 10;
+/// Up to this many bytes of sums from a host, every rail may send them all. That takes as long at
+/// 10 Gbit/s as the stage within the host that it saves.
+const REPEATED_BYTES: usize = 32 << 10;
 
 /// One rank's stages in one call.
 pub struct Plan<'a> {
@@ -37,13 +43,16 @@ impl<'a> Plan<'a> {
         if self.topology.widest() == 1 {
             return self.all_reduce_on_rail(input, output, element, false);
         }
-        let longest = self.piece(1, element);
-        for start in (0..input.len).step_by(rails * longest) {
-            let [from, to] = [input, output].map(|it| it.window(start, rails * longest));
-            let slice = from.len.div_ceil(rails).next_multiple_of(GRAIN * element);
-            let cut = |span: Span, rail: usize| span.window(rail * slice, slice);
+        let (earlier, mut pieces) = (take(&mut self.stages), Vec::new());
+        let slices = if self.is_repeated(input.len / element) { 1 } else { rails };
+        let longest = slices * self.host().piece(1, input.len.div_ceil(slices), element);
+        for start in (0..input.len).step_by(longest) {
+            let [from, to] = [input, output].map(|it| it.window(start, longest));
+            let slice = from.len.div_ceil(slices).next_multiple_of(GRAIN * element);
+            let cut = |span: Span, rail: usize| span.window(rail % slices * slice, slice);
             let blocks: Vec<_> = (0..rails).map(|rail| (rail, cut(from, rail))).collect();
-            let partial = self.sum_in_host(&blocks, slice, element).pop();
+            let (before, sums) = self.host().sum(pieces.len(), &blocks, Some(from), slice, element);
+            let partial = sums.first().copied();
             match (partial, self.rows) {
                 (None, _) => {}
                 (Some(partial), None) => {
@@ -64,8 +73,19 @@ impl<'a> Plan<'a> {
                 self.stages.extend(blocks.into_iter().filter(|it| it.1.len > 0).map(lost));
             }
             let part = |root| Part { root, from: cut(to, root).addr, to: cut(to, root) };
-            self.spread_in_host(&(0..rails).map(part).collect::<Vec<_>>(), true);
+            let parts: Vec<_> = (0..rails).filter(|_| slices == rails).map(part).collect();
+            let after = self.host().spread(&parts, true);
+            pieces.push(Piece { before, network: take(&mut self.stages), after });
         }
+        self.stages = earlier;
+        overlap(pieces, &mut self.stages);
+    }
+
+    /// Whether every rail makes the whole of an all-reduce of `count` elements.
+    fn is_repeated(&self, count: usize) -> bool {
+        let (hosts, rails) = (self.topology.domains(), self.topology.rails());
+        let is_short = rails * (hosts - 1) * count * PARTIAL <= REPEATED_BYTES;
+        is_short && rails == self.topology.widest() && self.rows.is_none()
     }
 
     fn all_reduce_on_rail(&mut self, input: Span, output: Span, element: usize, is_partial: bool) {
@@ -95,8 +115,15 @@ impl<'a> Plan<'a> {
         self.exchange(results);
     }
 
-    /// Adds up all ranks' `part(rank)` in that rank's `output`.
-    pub fn reduce_scatter(&mut self, part: impl Fn(Rank) -> Span, output: Span, element: usize) {
+    /// Adds up all ranks' `part(rank)` in that rank's `output`. The parts make up `whole`, if they
+    /// lie end to end on every rank.
+    pub fn reduce_scatter(
+        &mut self,
+        part: impl Fn(Rank) -> Span,
+        whole: Option<Span>,
+        output: Span,
+        element: usize,
+    ) {
         let topology = self.topology;
         let (hosts, rails, me) = (topology.domains(), topology.rails(), topology.member());
         if topology.widest() == 1 {
@@ -109,9 +136,11 @@ impl<'a> Plan<'a> {
             return self.sum(terms, own, false, output.addr);
         }
         let longest = (0..topology.size()).map(|rank| part(rank).len).max().unwrap_or(0);
-        let piece = self.piece(hosts, element).min(longest.next_multiple_of(GRAIN * element));
+        let (earlier, mut pieces) = (take(&mut self.stages), Vec::new());
+        let piece = self.host().piece(hosts, longest, element);
+        let whole = whole.filter(|_| rails == topology.widest());
         // A pass serves as many ranks of each host as there are rails, so no rank carries for two.
-        for start in (0..longest).step_by(piece.max(1)) {
+        for start in (0..longest).step_by(piece) {
             for first in (0..topology.widest()).step_by(rails) {
                 let owners = (first..first + rails).flat_map(|member| {
                     (0..hosts).filter_map(move |host| topology.members(host).get(member).copied())
@@ -120,15 +149,17 @@ impl<'a> Plan<'a> {
                 let blocks: Vec<_> = owners.clone().map(block).collect();
                 let carried: Vec<_> = owners.filter(|it| self.local_carrier(*it) == me).collect();
                 let (mut terms, mut own) = (Exchange::default(), Span::EMPTY);
-                for (owner, sum) in
-                    carried.into_iter().zip(self.sum_in_host(&blocks, piece, element))
-                {
+                let (before, sums) = self.host().sum(pieces.len(), &blocks, whole, piece, element);
+                for (owner, sum) in carried.into_iter().zip(sums) {
                     if owner == topology.rank() { own = sum } else { terms.send(owner, sum) }
                 }
                 self.other_hosts().for_each(|host| terms.receive(self.carrier(host, me), own));
                 self.sum(terms, own, true, output.addr + start);
+                pieces.push(Piece { before, network: take(&mut self.stages), after: Vec::new() });
             }
         }
+        self.stages = earlier;
+        overlap(pieces, &mut self.stages);
     }
 
     /// Gives all ranks the `parts`. They are `packed` if they lie end to end on every rank.
@@ -156,7 +187,8 @@ impl<'a> Plan<'a> {
         self.stages.extend(own.map(|&Part { from, to, .. }| Stage::Copy { from, to }));
         let carried =
             |it: &Part| Part { root: self.local_carrier(it.root), from: it.to.addr, ..*it };
-        self.spread_in_host(&parts.iter().map(carried).collect::<Vec<_>>(), is_packed);
+        let parts: Vec<_> = parts.iter().map(carried).collect();
+        self.stages.extend(self.host().spread(&parts, is_packed));
     }
 
     /// The root sends each other host a share, so that it sends no byte twice.
@@ -185,50 +217,6 @@ impl<'a> Plan<'a> {
         self.exchange(gather);
     }
 
-    /// Has the rank that each of `blocks` names add it up over this host. Returns this rank's sums.
-    fn sum_in_host(&mut self, blocks: &[Transfer], stride: usize, element: usize) -> Vec<Span> {
-        let (me, members) = (self.topology.member(), self.topology.neighbours().len());
-        let (mut exchange, mut own, mut sums) = (Exchange::default(), Vec::new(), Vec::new());
-        let (terms, output) = (self.workspace.addr, self.workspace.addr + members * stride);
-        let step = members * stride + stride / element * PARTIAL;
-        for &(carrier, block) in blocks {
-            if carrier != me {
-                exchange.send(carrier, block);
-                continue;
-            }
-            let offset = own.len() * step;
-            for member in (0..members).filter(|member| *member != me) {
-                exchange.receive(member, Span { addr: terms + offset + member * stride, ..block });
-            }
-            sums.push(Span { addr: output + offset, len: block.len / element * PARTIAL });
-            own.push(block);
-        }
-        self.stages.extend((!exchange.is_empty()).then_some(Stage::HostExchange(exchange)));
-        if own.iter().any(|block| block.len > 0) {
-            self.stages.push(Stage::HostSums { terms, stride, own, output, step });
-        }
-        sums
-    }
-
-    fn spread_in_host(&mut self, mut parts: &[Part], is_packed: bool) {
-        let members = self.topology.neighbours().len();
-        let (mut gathers, mut rest) = (Vec::new(), Vec::new());
-        while let Some(first) = parts.first().filter(|_| members > 1) {
-            let is_alike =
-                |(member, it): (usize, &Part)| it.root == member && it.to.len == first.to.len;
-            let row = parts.get(..members).filter(|row| row.iter().enumerate().all(is_alike));
-            if is_packed && row.is_some() && first.to.len > 0 {
-                gathers.push(first.to);
-                parts = &parts[members..];
-            } else {
-                rest.extend((first.to.len > 0).then_some(*first));
-                parts = &parts[1..];
-            }
-        }
-        self.stages.extend((!gathers.is_empty()).then_some(Stage::HostGathers(gathers)));
-        self.stages.extend((!rest.is_empty()).then_some(Stage::HostBroadcasts(rest)));
-    }
-
     fn sum(&mut self, exchange: Exchange, own: Span, is_partial: bool, output: usize) {
         if let Some(rows) = self.rows {
             return rows.sum(&mut self.stages, &exchange, own, output);
@@ -243,10 +231,8 @@ impl<'a> Plan<'a> {
         self.stages.extend((!exchange.is_empty()).then_some(Stage::Exchange(exchange)));
     }
 
-    /// The most bytes in each of `blocks` whose terms and sums fit the workspace together.
-    fn piece(&self, blocks: usize, element: usize) -> usize {
-        let each = blocks * (self.topology.widest() * element + PARTIAL);
-        self.workspace.len / each / GRAIN * GRAIN * element
+    fn host(&self) -> Host<'a> {
+        Host { topology: self.topology, workspace: self.workspace }
     }
 
     fn other_hosts(&self) -> impl Iterator<Item = usize> + use<> {

@@ -46,8 +46,8 @@ pub enum Stage {
     },
     HostExchange(Exchange),
     HostBroadcasts(Vec<Part>),
-    /// All-gathers in place, each given as the first rank's part.
-    HostGathers(Vec<Span>),
+    /// All-gathers, each given as where this rank's bytes are, and where the first rank's go.
+    HostGathers(Vec<(usize, Span)>),
     /// Adds up the host's terms, unrounded, once for each of this rank's `own`. The others lie
     /// `stride` bytes apart. Each sum's `terms` and `output` are `step` bytes after the last one's.
     HostSums {
@@ -62,6 +62,11 @@ pub enum Stage {
     Round {
         from: Option<usize>,
         to: Span,
+    },
+    /// Two rows of stages that may run at once.
+    Beside {
+        network: Vec<Stage>,
+        host: Vec<Stage>,
     },
 }
 

@@ -14,6 +14,7 @@ const INT8: Lossy =
     Lossy { format: Format::INT8, dtype: DType::BF16, divisor: 1.0, keeps_loss: false };
 
 /// What was never written holds a value that no sum has.
+#[derive(PartialEq)]
 struct Memory(Vec<u64>);
 
 impl Memory {
@@ -43,6 +44,8 @@ struct Cost {
     messages: usize,
     /// And of stages in all, each of which is a launch.
     stages: usize,
+    /// And of times that it works within its host and between hosts at once.
+    overlaps: usize,
 }
 
 fn value(rank: Rank, index: usize) -> u64 {
@@ -60,21 +63,21 @@ fn transfers(stage: &Stage, topology: &Topology) -> Exchange {
             return Exchange { sends, receives };
         }
         Stage::HostBroadcasts(parts) => parts.clone(),
-        Stage::HostGathers(firsts) => {
-            let part = |Span { addr, len }, root| Part {
+        Stage::HostGathers(gathers) => {
+            let part = |(from, Span { addr, len }), root| Part {
                 root,
-                from: addr + root * len,
+                from,
                 to: Span { addr: addr + root * len, len },
             };
-            firsts.iter().flat_map(|it| (0..members.len()).map(|root| part(*it, root))).collect()
+            gathers.iter().flat_map(|it| (0..members.len()).map(|root| part(*it, root))).collect()
         }
         _ => Vec::new(),
     };
     let mut exchange = Exchange::default();
-    for Part { root, to, .. } in parts {
-        let others = members.iter().filter(|rank| **rank != members[me]);
-        exchange.sends.extend(others.filter(|_| root == me).map(|rank| (*rank, to)));
-        exchange.receives.extend((root != me).then_some((members[root], to)));
+    for Part { root, from, to } in parts {
+        let sends = members.iter().map(|rank| (*rank, Span { addr: from, ..to }));
+        exchange.sends.extend(sends.filter(|_| root == me));
+        exchange.receives.push((members[root], to));
     }
     exchange
 }
@@ -137,11 +140,21 @@ fn finish(stage: &Stage, topology: &Topology, memory: &mut Memory, arrived: Vec<
     memory.write(output, &values);
 }
 
+/// Stages that may run at once give the same values whichever come first.
+fn in_turn(stage: Stage, is_host_first: bool) -> Vec<Stage> {
+    match stage {
+        Stage::Beside { network, host } if is_host_first => [host, network].concat(),
+        Stage::Beside { network, host } => [network, host].concat(),
+        stage => vec![stage],
+    }
+}
+
 /// Each rank starts with `count` elements at address zero.
 fn simulate(
     hosts: &[usize],
     count: usize,
     lossy: Option<Lossy>,
+    is_host_first: bool,
     call: impl Fn(&mut Plan, Rank),
 ) -> (Vec<Memory>, Cost) {
     let (first, size) = (Topology::new(0, hosts.iter().map(Some)), hosts.len());
@@ -151,7 +164,10 @@ fn simulate(
         let quantized = |lossy| Plan::quantized(&topology, WORKSPACE, lossy);
         let mut plan = lossy.map_or_else(|| Plan::new(&topology, WORKSPACE), quantized);
         call(&mut plan, rank);
-        let stages = VecDeque::from(plan.stages);
+        let overlaps = plan.stages.iter().filter(|it| matches!(it, Stage::Beside { .. })).count();
+        cost.overlaps = cost.overlaps.max(overlaps);
+        let stages: VecDeque<_> =
+            plan.stages.into_iter().flat_map(|it| in_turn(it, is_host_first)).collect();
         cost.stages = cost.stages.max(stages.len());
         let remote =
             stages.iter().filter(|it| matches!(it, Stage::Exchange(_) | Stage::Sum { .. }));
@@ -207,7 +223,8 @@ fn costs(hosts: &[usize], each: usize, lossy: Option<Lossy>) -> [Cost; 4] {
     let sums: Vec<u64> =
         (0..count).map(|index| (0..size).map(|rank| value(rank, index)).sum()).collect();
     let check = |call: &dyn Fn(&mut Plan, Rank), wanted: &dyn Fn(Rank, usize) -> u64| {
-        let (memories, cost) = simulate(hosts, count, lossy, call);
+        let (memories, cost) = simulate(hosts, count, lossy, false, call);
+        assert!(cost.overlaps == 0 || memories == simulate(hosts, count, lossy, true, call).0);
         for (rank, memory) in memories.iter().enumerate() {
             assert!(
                 (0..count).all(|index| memory.get(ELEMENT * index) == wanted(rank, index)),
@@ -221,9 +238,12 @@ fn costs(hosts: &[usize], each: usize, lossy: Option<Lossy>) -> [Cost; 4] {
     let from_last = [Part { root: size - 1, from: 0, to: whole }];
     [
         check(&|plan, _| plan.all_reduce(whole, whole, ELEMENT), &|_, index| sums[index]),
-        check(&|plan, rank| plan.reduce_scatter(part, part(rank), ELEMENT), &|rank, index| {
-            if index / each == rank { sums[index] } else { value(rank, index) }
-        }),
+        check(
+            &|plan, rank| plan.reduce_scatter(part, Some(whole), part(rank), ELEMENT),
+            &|rank, index| {
+                if index / each == rank { sums[index] } else { value(rank, index) }
+            },
+        ),
         check(&|plan, _| plan.broadcast(&parts, true), &|_, index| value(index / each, index)),
         check(&|plan, _| plan.broadcast(&from_last, false), &|_, index| value(size - 1, index)),
     ]
@@ -240,7 +260,7 @@ fn hosts_may_hold_any_numbers_of_ranks_in_any_order() {
         &[0, 1, 2, 1, 1, 3, 1, 0],
     ];
     for hosts in layouts {
-        for each in [1, 65, 700] {
+        for each in [1, 65, 700, 3_001] {
             costs(hosts, each, None);
             if hosts.iter().any(|host| hosts.iter().filter(|it| *it == host).count() > 1) {
                 costs(hosts, each, Some(INT8));
@@ -279,6 +299,21 @@ fn the_launches_of_a_short_call_do_not_grow_with_the_hosts() {
 }
 
 #[test]
+fn a_short_all_reduce_needs_no_stage_after_the_network() {
+    let stages = |hosts: &[usize], each| costs(hosts, each, None)[0].stages;
+    assert_eq!(stages(&[0, 0, 1, 1], 100), 3);
+    // The last rank of the larger host carries nothing, and must be given the result.
+    assert_eq!(stages(&[0, 0, 0, 1, 1], 100), 4);
+}
+
+#[test]
+fn a_long_sum_works_within_the_hosts_while_it_crosses_the_network() {
+    let overlaps = |each| costs(&[0, 0, 1, 1], each, None).map(|cost| cost.overlaps);
+    assert_eq!(overlaps(64)[..2], [0, 0]);
+    assert_eq!(overlaps(8_000)[..2], [4, 3]);
+}
+
+#[test]
 fn a_codec_keeps_its_saving_with_8_ranks_a_host() {
     let hosts: Vec<_> = (0..24).map(|rank| rank / 8).collect();
     let ring = ELEMENT * 24 * 512 * 2 / 3;
@@ -292,7 +327,7 @@ fn what_a_codec_has_lost_replaces_the_whole_input() {
     let (count, lossy) = (7_001, Some(Lossy { keeps_loss: true, ..INT8 }));
     let call =
         |plan: &mut Plan, _| plan.all_reduce(elements(0, count), elements(count, count), ELEMENT);
-    for memory in simulate(&[0, 1, 0], count, lossy, call).0 {
+    for memory in simulate(&[0, 1, 0], count, lossy, false, call).0 {
         assert!(memory.read(elements(0, count)).iter().all(|lost| *lost == 0));
         let sum = |index| (0..3).map(|rank| value(rank, index)).sum::<u64>();
         assert!(memory.read(elements(count, count)).iter().copied().eq((0..count).map(sum)));

@@ -26,7 +26,8 @@ pub struct TcpLink {
     host: Option<Arc<dyn Link>>,
     /// For the sums of a host, if any has several ranks.
     workspace: Option<Region>,
-    /// Transfers within the host run here beside the others, since either may wait for the other.
+    /// Work within the host runs here beside that between hosts. It has high priority, since the
+    /// call's own stream may have.
     side: (Pooled<Stream>, Pooled<Event>),
 }
 
@@ -40,7 +41,7 @@ impl TcpLink {
         let (hosts, pipes) = (network.hosts.clone(), Pipes::new(bootstrap, network)?);
         let allocate = || Region::share(&bootstrap.among(&[rank]), WORKSPACE_BYTES)?;
         let workspace = (hosts.widest() > 1).then(allocate).transpose()?;
-        let side = (device.stream(false)?, device.event(false)?);
+        let side = (device.stream(true)?, device.event(false)?);
         Ok(Self { member, hosts, compression: network.compression, pipes, host, workspace, side })
     }
 
@@ -73,7 +74,8 @@ impl TcpLink {
                 Step::ReduceScatter { from, to, count, combine } => {
                     let output = elements(to, count, combine);
                     let part = |rank| Span { addr: from + rank * output.len, ..output };
-                    plan.reduce_scatter(part, output, combine.dtype.size());
+                    let whole = elements(from, self.member.size * count, combine);
+                    plan.reduce_scatter(part, Some(whole), output, combine.dtype.size());
                 }
                 Step::Reduce { from, to, count, combine, root } => {
                     let none = || (vec![Span::EMPTY; self.member.size], to, combine);
@@ -91,13 +93,29 @@ impl TcpLink {
         }
         if let Some((parts, addr, combine)) = reductions {
             let output = Span { addr, ..parts[self.member.rank] };
-            plan.reduce_scatter(|rank| parts[rank], output, combine.dtype.size());
+            plan.reduce_scatter(|rank| parts[rank], None, output, combine.dtype.size());
         }
         plan.broadcast(&broadcasts, false);
         plan.stages
     }
 
-    fn run(&self, stream: Stream, stage: Stage, call: &Signature) -> Result<()> {
+    fn run(
+        &self,
+        stream: Stream,
+        stages: Vec<Stage>,
+        call: &Signature,
+        convert: Convert,
+    ) -> Result<()> {
+        stages.into_iter().try_for_each(|stage| self.run_one(stream, stage, call, convert))
+    }
+
+    fn run_one(
+        &self,
+        stream: Stream,
+        stage: Stage,
+        call: &Signature,
+        convert: Convert,
+    ) -> Result<()> {
         let device = self.member.device;
         let sum = |job: HostSums| device.kernels.run(stream, job.kernel(), &job);
         let in_host =
@@ -130,13 +148,10 @@ impl TcpLink {
                 };
                 in_host(&parts.into_iter().map(step).collect::<Vec<_>>())
             }
-            Stage::HostGathers(firsts) => {
-                let step = |Span { addr: to, len: bytes }| Step::AllGather {
-                    from: to + self.hosts.member() * bytes,
-                    to,
-                    bytes,
-                };
-                in_host(&firsts.into_iter().map(step).collect::<Vec<_>>())
+            Stage::HostGathers(gathers) => {
+                let step =
+                    |(from, Span { addr: to, len: bytes })| Step::AllGather { from, to, bytes };
+                in_host(&gathers.into_iter().map(step).collect::<Vec<_>>())
             }
             Stage::HostSums { terms, stride, own, output, step } => {
                 let (place, ranks) =
@@ -152,8 +167,22 @@ impl TcpLink {
                 let job = HostSums::new(&[own], DType::F32, to.addr, call.dtype);
                 sum(HostSums { ranks: from.is_some().into(), ..job })
             }
-            Stage::Convert(_) => unreachable!("the algorithm has the codecs' kernels"),
+            Stage::Convert(conversion) => convert(&conversion),
+            Stage::Beside { network, host } => self.fork(stream, |side| {
+                self.run(stream, network, call, convert)?;
+                self.run(side, host, call, convert)
+            }),
         }
+    }
+
+    /// Lends `launch` a stream that runs beside `stream`. The GPU may yet take the two in turn, so
+    /// all ranks must launch on them in one order: the network first.
+    fn fork(&self, stream: Stream, launch: impl FnOnce(Stream) -> Result<()>) -> Result<()> {
+        let (cuda, side, event) = (self.member.device.cuda, self.side.0.get(), self.side.1.get());
+        let join = |first, then| cuda.record(event, first).and_then(|()| cuda.wait(then, event));
+        join(stream, side)?;
+        launch(side)?;
+        join(side, stream)
     }
 
     fn workspace(&self) -> Span {
@@ -188,19 +217,15 @@ impl TcpLink {
             .zip(received)
             .try_for_each(|(from, to)| cuda.copy(stream, from.addr, to.addr, to.len))?;
 
+        // Either kind may wait for the other.
         let forks = !local.is_empty() && !remote.is_empty();
-        let (beside, event) = (if forks { self.side.0.get() } else { stream }, self.side.1.get());
-        let join = |first, then| match forks {
-            true => cuda.record(event, first).and_then(|()| cuda.wait(then, event)),
-            false => Ok(()),
-        };
-        join(stream, beside)?;
         let job = Job { lanes: self.pipes.lanes.transfers as u32, ..self.job(call) };
-        self.pipes.exchange(stream, &job, &mut remote)?;
-        if let Some(host) = self.host.as_ref().filter(|_| !local.is_empty()) {
-            host.launch(beside, &local, call)?;
-        }
-        join(beside, stream)
+        let mut launch = |side| {
+            self.pipes.exchange(stream, &job, &mut remote)?;
+            let mut host = self.host.iter().filter(|_| !local.is_empty());
+            host.try_for_each(|it| it.launch(side, &local, call))
+        };
+        if forks { self.fork(stream, launch) } else { launch(stream) }
     }
 
     /// The index of `peer` among this host's ranks, if it is one.
@@ -215,7 +240,7 @@ impl Link for TcpLink {
         if let [Step::Send { .. } | Step::Recv { .. } | Step::AllToAll { .. }, ..] = steps {
             return self.transfer(stream, steps, call);
         }
-        self.plan(steps).into_iter().try_for_each(|stage| self.run(stream, stage, call))
+        self.run(stream, self.plan(steps), call, &|_| unreachable!("only a codec converts"))
     }
 
     fn launch_quantized(&self, stream: Stream, op: &Op, convert: Convert) -> Option<Result<()>> {
@@ -227,12 +252,9 @@ impl Link for TcpLink {
         let part = |rank| Span::of(op.input.part(rank, self.member.size, dtype), dtype);
         match op.kind {
             Kind::AllReduce => plan.all_reduce(input, output, dtype.size()),
-            _ => plan.reduce_scatter(part, output, dtype.size()),
+            _ => plan.reduce_scatter(part, None, output, dtype.size()),
         }
-        Some(plan.stages.into_iter().try_for_each(|stage| match stage {
-            Stage::Convert(conversion) => convert(&conversion),
-            stage => self.run(stream, stage, call),
-        }))
+        Some(self.run(stream, plan.stages, call, convert))
     }
 
     /// Pinning memory may wait for the device, which a receive that is under way would hold up.
