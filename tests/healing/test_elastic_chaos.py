@@ -275,7 +275,10 @@ def test_on_hosts_that_are_network_namespaces(launch, tmp_path):
 @pytest.mark.parametrize("link", ["auto", "nccl"])
 def test_on_a_gpu(launch, tmp_path, link):
     store = _launcher.serve_store()
-    env = {**_launcher.shared_gpu_environment(0), "NCCL_HOSTID": "{pid}"} if link == "nccl" else {}
+    # The sockets of NCCL's monitor depend on a process's place in its ring, and so look like leaks.
+    env = {"NCCL_RAS_ENABLE": "0"}
+    if link == "nccl":
+        env.update(_launcher.shared_gpu_environment(0), NCCL_HOSTID="{pid}")
     start, address = functools.partial(launch, env=env), (store.host, store.port)
     chaos = Chaos(
         start, tmp_path, address, "cuda:0", [None], timeout=20, spare_count=5 if KILLS else 2
