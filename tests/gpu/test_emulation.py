@@ -56,6 +56,24 @@ def test_a_large_tensor_is_reduced_in_pieces(ranks):
     assert ranks(2, "cuda").run(_larger_than_the_scratch_space) == [True, True]
 
 
+def _from_registered_memory(me):
+    count, backend = 5_000_001, dist.group.WORLD._get_backend(me.device)
+    inputs = [torch.arange(count, device="cuda", dtype=torch.int32) * odd for odd in (3, 5)]
+    tensor = backend.allocate_tensor(count, dtype=torch.int32, device=me.device)
+    dist.all_reduce(tensor.copy_(inputs[me.rank]), dist.ReduceOp.BXOR)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(tensor, dist.ReduceOp.BXOR)
+    is_right = torch.equal(tensor, inputs[0] ^ inputs[1])
+    tensor.copy_(inputs[me.rank])
+    graph.replay()
+    return is_right, torch.equal(tensor, inputs[0] ^ inputs[1])
+
+
+def test_a_registered_tensor_is_reduced_through_nccls_peer_memory(nccl_within_hosts):
+    assert nccl_within_hosts((0, 0)).run(_from_registered_memory) == [(True, True)] * 2
+
+
 def _scaled_alone(me):
     # NCCL's own kernel leaves the last element of this length unwritten.
     source = torch.arange(4097.0, device="cuda")

@@ -1,6 +1,7 @@
 """rsccl's own link between hosts. The property, graph and fault tests run on it too."""
 
 import functools
+import itertools
 import time
 from pathlib import Path
 
@@ -32,12 +33,15 @@ def _same_bits(a, b):
     return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
 
 
+def _sum_in_order(me, hosts, dtype, count=LONG):
+    terms = [_normal(me, rank, dtype, count).float() for rank in range(me.size)]
+    on = [[t for t, at in zip(terms, hosts, strict=True) if at == host] for host in set(hosts)]
+    return functools.reduce(torch.add, [functools.reduce(torch.add, it) for it in on]).to(dtype)
+
+
 def _sums_are_exact(me, hosts):
     for dtype in FLOATS:
-        terms = [_normal(me, rank, dtype).float() for rank in range(me.size)]
-        on = [[t for t, at in zip(terms, hosts, strict=True) if at == host] for host in set(hosts)]
-        wanted = functools.reduce(torch.add, [functools.reduce(torch.add, it) for it in on])
-        wanted = wanted.to(dtype)
+        wanted = _sum_in_order(me, hosts, dtype)
         for compression, buckets in [("off", 1), ("auto", 1), ("lossless", 7)]:
             tensor, group = _normal(me, me.rank, dtype), _group(me, compression)
             count = LONG // me.size
@@ -53,6 +57,39 @@ def _sums_are_exact(me, hosts):
 @pytest.mark.gpu_alone
 def test_sums_are_rounded_once_whatever_the_buckets_and_the_compression(ranks, hosts):
     ranks(len(hosts), "cuda", hosts=hosts).run(_sums_are_exact, hosts)
+
+
+def _sums_are_exact_eagerly_and_replayed(me, hosts):
+    # Each size takes another way through the host.
+    for dtype, count in itertools.product(FLOATS, [1, 333, 3001, 50_001, LONG // 4]):
+        wanted = _sum_in_order(me, hosts, dtype, me.size * count)
+        source = _normal(me, me.rank, dtype, me.size * count)
+        total, part = torch.empty_like(source), torch.empty_like(source[:count])
+
+        def add(source=source, total=total, part=part):
+            dist.reduce_scatter_tensor(part, source)
+            dist.all_reduce(total.copy_(source))
+
+        add()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            add()
+        for run in (add, graph.replay, graph.replay):
+            total.zero_(), part.zero_()
+            run()
+            assert _same_bits(total, wanted), (dtype, count, run)
+            assert _same_bits(part, wanted.chunk(me.size)[me.rank]), (dtype, count, run)
+    return {segment["is_expandable"] for segment in torch.cuda.memory_snapshot()}
+
+
+@pytest.mark.parametrize(
+    ("hosts", "expandable"), [((0, 0, 1, 1), False), ((0, 0, 1, 1), True), ((0, 0, 0, 1), False)]
+)
+@pytest.mark.gpu_alone
+def test_sums_of_every_size_are_exact_with_nccl_in_each_host(nccl_within_hosts, hosts, expandable):
+    """A capture has NCCL register expandable segments, and not torch's other memory."""
+    ranks = nccl_within_hosts(hosts, PYTORCH_CUDA_ALLOC_CONF=f"expandable_segments:{expandable}")
+    assert ranks.run(_sums_are_exact_eagerly_and_replayed, hosts) == [{expandable}] * 4
 
 
 def _patterns_survive(me):

@@ -17,6 +17,8 @@ pub struct Launcher<'a> {
     pub links: &'a Links,
     /// The operation that is being enqueued.
     pub call: &'a Signature,
+    /// Whether NCCL may take the caller's buffers as registered.
+    pub may_register: bool,
     /// Present if one of the batch's algorithms uses peer memory.
     pub peer: Option<PeerAccess<'a>>,
 }

@@ -7,6 +7,7 @@ use super::algorithm::Algorithm;
 use super::launcher::{Launcher, Steps};
 use crate::bootstrap::Member;
 use crate::device::{Kernel, KernelFactor, Module, Source, is_arithmetic};
+use crate::link::outbox;
 use crate::sys::{Grid, Step};
 use rsccl_core::{Buffer, Kind, Op, Parts, Rank, ReduceOp, Result};
 use std::ffi::CStr;
@@ -17,7 +18,7 @@ static SOURCE: Source = Source {
     takes: is_arithmetic,
 };
 
-/// The most scratch space that pieces take, whatever the size of the tensor.
+/// The most scratch space that pieces take in each direction, whatever the size of the tensor.
 const PIECES_BYTES: usize = 32 << 20;
 
 /// As in `kernels/reduce.cu`.
@@ -76,6 +77,12 @@ fn window(op: &Op, buffer: Buffer, start: usize, count: usize) -> Buffer {
     buffer.slice(start, count.min(buffer.count - start), op.dtype)
 }
 
+/// The room for a piece of `owner`'s share.
+fn piece_bytes(op: &Op, owner: Rank, size: usize) -> usize {
+    let count = share(op, &op.input, owner, size).count.min(piece_count(op, size));
+    count.next_multiple_of(STRIDE_STEP) * op.dtype.size()
+}
+
 pub struct RankOrder;
 
 impl Algorithm for RankOrder {
@@ -88,8 +95,8 @@ impl Algorithm for RankOrder {
     }
 
     fn scratch_bytes(&self, op: &Op, &Member { rank, size, .. }: &Member) -> usize {
-        let count = share(op, &op.input, rank, size).count.min(piece_count(op, size));
-        factors_bytes(size) + size * count.next_multiple_of(STRIDE_STEP) * op.dtype.size()
+        let outgoing = (0..size).filter(|it| *it != rank).map(|it| piece_bytes(op, it, size));
+        factors_bytes(size) + size * piece_bytes(op, rank, size) + outgoing.sum::<usize>()
     }
 
     fn launch(&self, launcher: &Launcher, op: &Op, scratch: Option<usize>) -> Result<()> {
@@ -106,6 +113,7 @@ fn reduce(launcher: &Launcher, op: &Op, scratch: usize) -> Result<()> {
         launcher.run(&[Step::AllGather { from, to: scratch, bytes: 8 }])?;
     }
     let inputs = scratch + factors_bytes(size);
+    let outbox = inputs + size * piece_bytes(op, rank, size);
     let result = match op.kind {
         Kind::ReduceScatter => op.output.whole(),
         _ => share(op, &op.output, rank, size),
@@ -119,6 +127,9 @@ fn reduce(launcher: &Launcher, op: &Op, scratch: usize) -> Result<()> {
             let incoming = Buffer { addr: inputs + peer * stride * op.dtype.size(), count };
             (window(op, share(op, &op.input, peer, size), start, piece), incoming)
         })?;
+        if launcher.may_register && launcher.links.outermost().nccl_comm().is_some() {
+            outbox::stage(launcher.member.device.cuda, launcher.stream, &mut steps, outbox)?;
+        }
         launcher.run(&steps)?;
         if count > 0 {
             let (ranks, reduce) = (size as u32, op.reduce);

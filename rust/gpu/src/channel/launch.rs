@@ -101,7 +101,9 @@ impl Channel {
             let aside = self.warm_up_stream.get_or_init(|| self.member.device.stream(false));
             links.outermost().warm_up(aside.as_ref().map_err(Error::clone)?.get(), new_peers)?;
         }
-        let mut launcher = Launcher { member: self.member, stream, links, call, peer: None };
+        let (member, may_register) =
+            (self.member, capture.is_some() || self.has_registered.load(Relaxed));
+        let mut launcher = Launcher { member, stream, links, call, may_register, peer: None };
         if !batch.uses_peer_memory() && links.outermost().nccl_comm().is_some() {
             return batch.launch(&launcher, ops, scratch);
         }

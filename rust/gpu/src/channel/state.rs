@@ -11,7 +11,7 @@ use crate::link::{Links, PeerLink};
 use crate::sys::{Comm, Event, Stream};
 use parking_lot::{Mutex, RwLock};
 use rsccl_core::{Error, ErrorKind, Rank, Result};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 /// Why a channel is made.
@@ -56,6 +56,8 @@ pub struct Channel {
     pub(super) warm_up_stream: OnceLock<Result<Pooled<Stream>>>,
     /// How many collectives it has run as sends and receives.
     pub made_of_transfers: AtomicU64,
+    /// Whether any memory was ever registered with its communicator.
+    pub has_registered: AtomicBool,
     /// How many threads are ending it.
     pub(super) teardowns: AtomicU64,
     pub in_flight: InFlight,
@@ -90,6 +92,7 @@ impl Channel {
             inputs_ready: device.event(false)?,
             warm_up_stream: OnceLock::new(),
             made_of_transfers: AtomicU64::default(),
+            has_registered: AtomicBool::default(),
             teardowns: AtomicU64::default(),
             in_flight: InFlight::default(),
             replays: Replays::new(device),

@@ -5,6 +5,7 @@ mod levels;
 pub mod mailbox;
 mod nccl;
 mod one_step;
+pub mod outbox;
 pub mod peer;
 pub mod program;
 pub mod queues;

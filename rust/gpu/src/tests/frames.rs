@@ -183,9 +183,9 @@ fn a_send_waits_for_its_socket_unless_a_later_kernel_will() {
 }
 
 #[test]
-fn a_long_exchange_lets_no_later_call_overtake_it() {
+fn an_exchange_lets_no_later_call_overtake_it() {
     let long = 2 * TILE_BYTES;
-    for (receives, bytes, waits) in [(1, long, true), (0, long, false), (1, TILE_BYTES, false)] {
+    for (receives, bytes, waits) in [(1, long, true), (0, long, false), (1, 8, true)] {
         assert_waits(1, 3, receives, bytes, waits);
     }
 }

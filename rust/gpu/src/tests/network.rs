@@ -209,6 +209,21 @@ fn graphs_replay_with_no_word_to_the_pumps() {
 }
 
 #[test]
+fn a_long_sum_in_a_graph_gives_nccl_the_same_memory_at_both_ends() {
+    let (job, count) = (on_hosts(HOSTS[2]), 200_001);
+    let values = |rank| (0..count).map(|index| (index % 1000 * rank) as f32).collect::<Vec<_>>();
+    let captured = job.each(|me| {
+        me.run(in_place(Kind::AllReduce, me.buffer(count)));
+        let buffer = me.tensor(&values(me.rank));
+        let graph = me.capture(|| me.run(in_place(Kind::AllReduce, buffer)));
+        me.replay(&graph);
+        (buffer, graph)
+    });
+    let buffers: Vec<_> = captured.iter().map(|it| vec![it.0]).collect();
+    assert_eq!(expect(&job, &buffers, |_| values(1 + 2 + 3)), Ok(()));
+}
+
+#[test]
 fn nccl_is_still_there_for_a_call_or_a_caller_that_asks() {
     let job = on_hosts(HOSTS[2]);
     let buffers = job.each(|me| {

@@ -5,6 +5,7 @@ use crate::device::Devices;
 use crate::sys::Registration;
 use parking_lot::Mutex;
 use rsccl_core::Result;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 struct Registered {
@@ -50,6 +51,7 @@ pub fn register(
     if !channel.has_nccl() || REGISTERED.lock().iter().any(|entry| entry.is(addr, Some(channel))) {
         return Ok(());
     }
+    channel.has_registered.store(true, Relaxed);
     let registration = register()?;
     let mut registered = REGISTERED.lock();
     registered.retain(|entry| entry.channel.strong_count() > 0);

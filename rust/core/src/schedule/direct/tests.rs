@@ -58,6 +58,9 @@ fn transfers(stage: &Stage, topology: &Topology) -> Exchange {
     let parts = match stage {
         Stage::Exchange(exchange) | Stage::Sum { exchange, .. } => return exchange.clone(),
         Stage::HostExchange(Exchange { sends, receives }) => {
+            // A link may have to copy all that it sends.
+            let sent: usize = sends.iter().map(|it| it.1.len.next_multiple_of(16)).sum();
+            assert!(sent <= WORKSPACE.len / 2);
             let [sends, receives] =
                 [sends, receives].map(|side| side.iter().map(|it| (members[it.0], it.1)).collect());
             return Exchange { sends, receives };

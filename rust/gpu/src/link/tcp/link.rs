@@ -5,6 +5,7 @@ use super::pipes::{Pipes, Traffic, Transfer};
 use crate::bootstrap::{Bootstrap, Member, NetworkTopology};
 use crate::device::Pooled;
 use crate::link::interface::{Convert, Link};
+use crate::link::outbox;
 use crate::memory::Region;
 use crate::sys::{Combine, Event, Step, Stream};
 use rsccl_core::schedule::direct::{Exchange, Lossy, Part, Plan, Stage};
@@ -16,6 +17,8 @@ use rsccl_net::tcp::Direction;
 use std::sync::Arc;
 
 const WORKSPACE_BYTES: usize = if cfg!(test) { 1 << 20 } else { 64 << 20 };
+/// A rank sends less within its host for a piece than that piece's half of the workspace.
+const OUTBOX_BYTES: usize = WORKSPACE_BYTES / 2;
 
 pub struct TcpLink {
     member: Member,
@@ -24,7 +27,7 @@ pub struct TcpLink {
     pipes: Arc<Pipes>,
     /// Among this host's ranks, if it has several.
     host: Option<Arc<dyn Link>>,
-    /// For the sums of a host, if any has several ranks.
+    /// For the sums of a host, if any has several ranks. An outbox follows if `host` is NCCL.
     workspace: Option<Region>,
     /// Work within the host runs here beside that between hosts. It has high priority, since the
     /// call's own stream may have.
@@ -39,7 +42,9 @@ impl TcpLink {
     ) -> Result<Self> {
         let member @ Member { device, rank, .. } = bootstrap.member;
         let (hosts, pipes) = (network.hosts.clone(), Pipes::new(bootstrap, network)?);
-        let allocate = || Region::share(&bootstrap.among(&[rank]), WORKSPACE_BYTES)?;
+        let has_nccl = host.as_ref().is_some_and(|it| it.nccl_comm().is_some());
+        let bytes = WORKSPACE_BYTES + if has_nccl { OUTBOX_BYTES } else { 0 };
+        let allocate = || Region::share(&bootstrap.among(&[rank]), bytes)?;
         let workspace = (hosts.widest() > 1).then(allocate).transpose()?;
         let side = (device.stream(true)?, device.event(false)?);
         Ok(Self { member, hosts, compression: network.compression, pipes, host, workspace, side })
@@ -137,7 +142,13 @@ impl TcpLink {
                 self.pipes.launch(stream, job::EXCHANGE_AND_SUM, &job, &mut transfers(&exchange))
             }
             Stage::HostExchange(exchange) => {
-                in_host(&transfers(&exchange).into_iter().map(step).collect::<Vec<_>>())
+                let mut steps: Vec<_> = transfers(&exchange).into_iter().map(step).collect();
+                if let Some(addr) = self.outbox()
+                    && device.cuda.capture(stream)?.is_some()
+                {
+                    outbox::stage(device.cuda, stream, &mut steps, addr)?;
+                }
+                in_host(&steps)
             }
             Stage::HostBroadcasts(parts) => {
                 let step = |Part { root, from, to }| Step::Broadcast {
@@ -187,6 +198,10 @@ impl TcpLink {
 
     fn workspace(&self) -> Span {
         Span { addr: self.workspace.as_ref().map_or(0, Region::addr), len: WORKSPACE_BYTES }
+    }
+
+    fn outbox(&self) -> Option<usize> {
+        self.host.as_ref()?.nccl_comm().map(|_| self.workspace().addr + WORKSPACE_BYTES)
     }
 
     fn divisor(&self, call: &Signature) -> f32 {

@@ -207,7 +207,9 @@ impl Cuda for Process {
         let (addr, file) =
             (self.gpu.paused().memory.allocate(self.rank, bytes), tempfile::tempfile().unwrap());
         let addr = self.gpu.paused().memory.move_to(addr, at);
-        file.set_len(self.gpu.paused().memory.allocation_at(addr) as u64).unwrap();
+        let allocation = self.gpu.paused().memory.allocation_at(addr);
+        self.gpu.paused().memory.shareable.insert(allocation);
+        file.set_len(allocation as u64).unwrap();
         Ok((*self.shared.lock().insert(addr), file.into()))
     }
 

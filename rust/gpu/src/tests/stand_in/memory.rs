@@ -1,7 +1,7 @@
 //! Memory as each process sees it. A peer's allocation has another address where it is mapped.
 
 use rsccl_core::Rank;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// Far more than any allocation, so that a stray address hits none.
@@ -18,6 +18,8 @@ pub struct Memory {
     allocations: Vec<Option<Vec<u8>>>,
     mappings: BTreeMap<usize, Mapping>,
     mappings_made: usize,
+    /// The allocations that other processes can map.
+    pub shareable: BTreeSet<usize>,
     host_pages: Vec<&'static [AtomicU32]>,
     /// Real memory of the host by its address, with the process that pinned it and its length.
     pub pinned: BTreeMap<usize, (Rank, usize)>,

@@ -4,7 +4,7 @@
 
 use super::driver::Process;
 use super::kernels::reduce;
-use super::memory::View;
+use super::memory::{Memory, View};
 use super::world::{Command, Planted};
 use crate::device::poll_for;
 use crate::sys::{Comm, Event, Nccl, NcclConfig, Registration, Step, Stream};
@@ -169,6 +169,18 @@ impl Communicator {
     }
 }
 
+/// A capture registers shareable memory, and both ends of a transfer must be alike in that. This
+/// takes the peers' calls to mirror this one.
+fn mixes_memory(steps: &[Step], memory: &Memory) -> bool {
+    let is_shareable = |step: &Step| match *step {
+        Step::Send { from: addr, .. } | Step::Recv { to: addr, .. } => {
+            Some(memory.shareable.contains(&memory.allocation_at(addr)))
+        }
+        _ => None,
+    };
+    steps.iter().filter_map(is_shareable).collect::<Vec<_>>().windows(2).any(|it| it[0] != it[1])
+}
+
 /// NCCL's search of a 72-GPU domain needs this much stack.
 #[inline(never)]
 fn search_topology() {
@@ -268,6 +280,7 @@ impl Nccl for Process {
         commands.extend(name.map(|name| Command::EndUnless(name, &comm.is_aborted)));
         let mut world = self.gpu.paused();
         if world.capture_id(self.rank, stream).is_some() {
+            assert!(!mixes_memory(steps, &world.memory), "a replay of this would hang");
             commands.insert(0, Command::WaitOnReplay(comm.last_launch));
             world.push(self.rank, stream, commands);
             world.record_in_graph(self.rank, comm.last_launch, stream);
