@@ -53,32 +53,38 @@ def _sums_are_exact(me, hosts):
             assert _same_bits(tensor, wanted), (dtype, compression)
 
 
-@pytest.mark.parametrize("hosts", [(0, 1), (0, 1, 2), (0, 1, 0)])
+@pytest.mark.parametrize("hosts", [(0, 1), (0, 1, 2), (0, 1, 0), (0, 0, 1, 1)])
 @pytest.mark.gpu_alone
 def test_sums_are_rounded_once_whatever_the_buckets_and_the_compression(ranks, hosts):
     ranks(len(hosts), "cuda", hosts=hosts).run(_sums_are_exact, hosts)
 
 
-def _sums_are_exact_eagerly_and_replayed(me, hosts):
+def _check_eagerly_and_replayed(me, hosts, dtype, count):
+    wanted = _sum_in_order(me, hosts, dtype, me.size * count)
+    source = _normal(me, me.rank, dtype, me.size * count)
+    total, gathered = torch.empty_like(source), torch.empty_like(source)
+    part = torch.empty_like(source[:count])
+
+    def add():
+        dist.reduce_scatter_tensor(part, source)
+        dist.all_gather_into_tensor(gathered, part)
+        dist.all_reduce(total.copy_(source))
+
+    add()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        add()
+    for run in (add, graph.replay, graph.replay):
+        for output in (total, gathered, part):
+            output.zero_()
+        run()
+        assert _same_bits(total, wanted) and _same_bits(gathered, wanted), (dtype, count, run)
+
+
+def _sums_of_every_size(me, hosts):
     # Each size takes another way through the host.
     for dtype, count in itertools.product(FLOATS, [1, 333, 3001, 50_001, LONG // 4]):
-        wanted = _sum_in_order(me, hosts, dtype, me.size * count)
-        source = _normal(me, me.rank, dtype, me.size * count)
-        total, part = torch.empty_like(source), torch.empty_like(source[:count])
-
-        def add(source=source, total=total, part=part):
-            dist.reduce_scatter_tensor(part, source)
-            dist.all_reduce(total.copy_(source))
-
-        add()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            add()
-        for run in (add, graph.replay, graph.replay):
-            total.zero_(), part.zero_()
-            run()
-            assert _same_bits(total, wanted), (dtype, count, run)
-            assert _same_bits(part, wanted.chunk(me.size)[me.rank]), (dtype, count, run)
+        _check_eagerly_and_replayed(me, hosts, dtype, count)
     return {segment["is_expandable"] for segment in torch.cuda.memory_snapshot()}
 
 
@@ -89,7 +95,7 @@ def _sums_are_exact_eagerly_and_replayed(me, hosts):
 def test_sums_of_every_size_are_exact_with_nccl_in_each_host(nccl_within_hosts, hosts, expandable):
     """A capture has NCCL register expandable segments, and not torch's other memory."""
     ranks = nccl_within_hosts(hosts, PYTORCH_CUDA_ALLOC_CONF=f"expandable_segments:{expandable}")
-    assert ranks.run(_sums_are_exact_eagerly_and_replayed, hosts) == [{expandable}] * 4
+    assert ranks.run(_sums_of_every_size, hosts) == [{expandable}] * 4
 
 
 def _patterns_survive(me):

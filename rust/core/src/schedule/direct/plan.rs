@@ -183,10 +183,15 @@ impl<'a> Plan<'a> {
             }),
         }
         self.exchange(exchange);
-        let own = parts.iter().filter(|it| it.root == rank && it.from != it.to.addr);
-        self.stages.extend(own.map(|&Part { from, to, .. }| Stage::Copy { from, to }));
-        let carried =
-            |it: &Part| Part { root: self.local_carrier(it.root), from: it.to.addr, ..*it };
+        // Where it has neighbours, a root gets its own part along with them.
+        if topology.neighbours().len() == 1 {
+            let own = parts.iter().filter(|it| it.root == rank && it.from != it.to.addr);
+            return self.stages.extend(own.map(|&Part { from, to, .. }| Stage::Copy { from, to }));
+        }
+        let carried = |&Part { root, from, to }: &Part| {
+            let from = if root == rank { from } else { to.addr };
+            Part { root: self.local_carrier(root), from, to }
+        };
         let parts: Vec<_> = parts.iter().map(carried).collect();
         self.stages.extend(self.host().spread(&parts, is_packed));
     }
