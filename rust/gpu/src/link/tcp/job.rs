@@ -158,9 +158,10 @@ impl HostSums {
         Self { terms, stride: 0, output, step: 0, sums, place: 0, ranks: 1, term, result, own: all }
     }
 
+    /// A thread's elements wait for memory in turn, so a short sum has a thread for each.
     pub fn kernel(&self) -> Kernel {
         let (sums, longest) = (self.sums as usize, self.own.iter().map(|it| it.count).max());
-        kernel(SUM_IN_HOST, sums * longest.unwrap_or(0).div_ceil(4 * THREADS).min(1024 / sums))
+        kernel(SUM_IN_HOST, sums * longest.unwrap_or(0).div_ceil(THREADS).min(1024 / sums))
     }
 }
 
