@@ -1,7 +1,6 @@
 //! The stages among the ranks of one host, who go by their index there.
 
-use super::plan::GRAIN;
-use super::stage::{Exchange, PARTIAL, Part, Stage, Transfer};
+use super::stage::{Exchange, GRAIN, PARTIAL, Part, Stage, Transfer};
 use crate::schedule::{Span, Topology};
 
 /// Up to this many bytes from all of a host's ranks, one all-gather beats a send for each block.

@@ -3,13 +3,11 @@
 use super::host::Host;
 use super::lossy::{Lossy, Rows};
 use super::pipeline::{Piece, overlap};
-use super::stage::{Exchange, PARTIAL, Part, Stage, Transfer};
+use super::stage::{Exchange, GRAIN, PARTIAL, Part, Stage, Transfer};
 use crate::Rank;
 use crate::schedule::{Span, Topology};
 use std::mem::take;
 
-/// Shares are a multiple of this many elements, so that each is aligned for wide loads.
-pub(super) const GRAIN: usize = 64;
 /// Up to this many bytes to all peers together, sending them everything beats a second hop.
 const ONE_HOP_BYTES: usize = 128 << 10;
 /// Up to this many bytes of sums from a host, every rail may send them all. That takes as long at

@@ -6,6 +6,8 @@ use crate::schedule::Span;
 
 /// The bytes of an unrounded sum.
 pub const PARTIAL: usize = 4;
+/// Shares are a multiple of this many elements, so that each is aligned for wide loads.
+pub const GRAIN: usize = 64;
 
 /// Bytes to or from a peer. Those between two ranks meet in order.
 pub type Transfer = (Rank, Span);
