@@ -173,10 +173,8 @@ def main():
     args = parser.parse_args()
     if _launcher.gpu_count() == 0:
         sys.exit("this benchmark needs a GPU")
-    # All ranks' kernels must fit the GPU at once.
-    blocks = "24" if args.ranks <= 4 else "12"
-    sharing = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
-    os.environ.update(sharing, LD_PRELOAD=args.nccl, NCCL_MAX_CTAS=blocks)
+    sharing = _launcher.nccl_sharing_environment(24 if args.ranks <= 4 else 12)
+    os.environ.update(sharing, LD_PRELOAD=args.nccl)
     # Replays never overlap here, so NCCL is spared the events that would order them.
     os.environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "0")
     args.mps = True

@@ -96,11 +96,7 @@ def run_rank(rank, args):
         os.environ.update(_launcher.shared_gpu_environment(rank), RSCCL_HOST_ID=f"host{rank}")
         os.environ.setdefault("RSCCL_NETWORK_TRANSPORT", "tcp")
     else:
-        # All ranks' kernels must fit on the GPU at once.
-        blocks = "24" if args.ranks <= 4 else "12"
-        os.environ.update(
-            NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0", NCCL_MAX_CTAS=blocks
-        )
+        os.environ.update(_launcher.nccl_sharing_environment(24 if args.ranks <= 4 else 12))
         # Replays never overlap here, so NCCL is spared the events that would order them.
         os.environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "0")
     torch.cuda.set_device(0)

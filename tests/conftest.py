@@ -95,5 +95,4 @@ def peer_memory_nccl(mps_client):
         return {}
     if not mps_client or torch.cuda.nccl.version() < (2, 30, 3):
         pytest.skip("needs two GPUs, or --mps and NCCL 2.30.3")
-    limits = {"NCCL_NVLS_ENABLE": "0", "NCCL_MAX_CTAS": "24"}
-    return {"NCCL_HOSTID": "one host", "NCCL_MULTI_RANK_GPU_ENABLE": "1", **limits}
+    return {"NCCL_HOSTID": "one host", **_launcher.nccl_sharing_environment(24)}

@@ -120,8 +120,7 @@ def _serve(
     host = f"host{rank * hosts // args.ranks}"
     os.environ.update(NCCL_HOSTID=host, RSCCL_HOST_ID=host, **variables)
     if hosts < args.ranks and gpus < args.ranks:
-        # The limits let all ranks' kernels run at once.
-        os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0", NCCL_MAX_CTAS="16")
+        os.environ.update(_launcher.nccl_sharing_environment(16))
     torch.set_num_threads(1)
     torch.cuda.set_device(rank % gpus)
     place = {"rank": rank, "world_size": args.ranks, "timeout": timedelta(seconds=60)}

@@ -71,6 +71,15 @@ def shared_gpu_environment(rank: int) -> dict[str, str]:
     }
 
 
+def nccl_sharing_environment(blocks: int) -> dict[str, str]:
+    """The variables with which NCCL 2.30.3 or later joins ranks of one host that share a GPU.
+
+    Each rank's kernels get up to `blocks`. Those of all ranks must fit the GPU at once.
+    """
+    sharing = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+    return {**sharing, "NCCL_MAX_CTAS": str(blocks)}
+
+
 @contextlib.contextmanager
 def mps() -> Iterator[dict[str, str]]:
     """Runs a private MPS daemon, and yields the variables that make a process its client.

@@ -18,8 +18,7 @@ def nccl_within_hosts(launch, mps_client):
         if _launcher.gpu_count() < len(hosts):
             if not mps_client or _native.nccl_version() < (2, 30, 3):
                 pytest.skip("needs a GPU for each rank, or --mps and NCCL 2.30.3")
-            variables.update(mps_client, NCCL_MULTI_RANK_GPU_ENABLE="1")
-            variables.update(NCCL_NVLS_ENABLE="0", NCCL_MAX_CTAS="16")
+            variables.update(mps_client, **_launcher.nccl_sharing_environment(16))
 
         def environment(rank):
             return {**variables, "NCCL_HOSTID": f"host{hosts[rank]}"}

@@ -122,7 +122,7 @@ def _nccl_on_a_shared_gpu(me):
 def test_nccl_serves_a_shared_gpu_where_it_is_told_to(launch, mps_client):
     if _native.nccl_version() < (2, 30, 3):
         pytest.skip("needs NCCL 2.30.3")
-    sharing = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_MAX_CTAS": "8"}
+    sharing = _launcher.nccl_sharing_environment(8)
     ranks = launch(2, env={**sharing, **mps_client, "NCCL_SOCKET_IFNAME": "lo"})
     assert ranks.run(_nccl_on_a_shared_gpu) == [(3, True)] * 2
 
